@@ -1,0 +1,1 @@
+"""Boxes, lazy tensors and the model: the vocabulary of every other package."""

@@ -1,0 +1,53 @@
+"""The errors that the API raises. Each message names the cause and, where there is one, the next step."""
+
+import struct
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+class CheckpointError(Exception):
+    """Base class of every error that optimum-ckpt raises."""
+
+
+class CheckpointNotFoundError(CheckpointError):
+    """The path does not exist, or holds no checkpoint."""
+
+
+class DamagedCheckpointError(CheckpointError):
+    """The checkpoint is unfinished, incomplete or corrupt, or contradicts its config."""
+
+
+class UnsupportedCheckpointError(CheckpointError):
+    """The checkpoint may be sound, but this job cannot be done on it."""
+
+
+class OptionError(CheckpointError):
+    """An option is missing, unknown or at odds with the checkpoint."""
+
+
+class OutputError(CheckpointError):
+    """The output cannot be written."""
+
+
+@contextmanager
+def parsing(path: Path) -> Iterator[None]:
+    """Blames `path` when its metadata does not have the structure that the enclosed code expects."""
+    try:
+        yield
+    except OSError as error:
+        raise unreadable(path, error) from error
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError, struct.error) as error:
+        raise DamagedCheckpointError(f"{path} is malformed ({type(error).__name__}: {error!s:.200}).") from error
+
+
+def unreadable(path: Path, error: OSError) -> DamagedCheckpointError:
+    if isinstance(error, FileNotFoundError):
+        return DamagedCheckpointError(f"{error.filename or path} is missing. Restore it, or use another checkpoint.")
+    return DamagedCheckpointError(f"Cannot read {error.filename or path}: {error.strerror}.")
+
+
+def some(items: Iterable[object], most: int = 3) -> str:
+    """The first few items, for a message: "a, b, c and 9 more"."""
+    names = [str(item) for item in items]
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -1,0 +1,152 @@
+"""Source files, and the tensors that lie in them."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from stat import S_ISREG
+
+import numpy as np
+
+from . import boxes
+from .boxes import Box, Shape
+from .dtypes import UINT8, DType
+from .errors import DamagedCheckpointError, unreadable
+from .strided import gather, is_row_major
+from .tensors import LazyTensor, walk
+
+MAX_DIMENSIONS = 12
+MAX_BROADCAST = 1 << 24  # elements that a tensor may have beyond its storage, as `expand` makes them
+
+
+@dataclass(frozen=True)
+class File:
+    """A file as it was when we first looked. No descriptor is kept, so any number of them can be in use."""
+
+    path: Path
+    size: int
+    modified: int
+
+    @staticmethod
+    def at(path: Path) -> "File":
+        try:
+            status = path.stat()
+        except OSError as error:
+            raise unreadable(path, error) from error
+        if not S_ISREG(status.st_mode):
+            raise DamagedCheckpointError(f"{path} is not a regular file.")
+        return File(path, status.st_size, status.st_mtime_ns)
+
+    def read(self, start: int, length: int) -> bytes:
+        self.require(start, length)
+        data = np.empty(length, np.uint8)
+        with self.opened() as descriptor:
+            self.fill(descriptor, start, data)
+        return data.tobytes()
+
+    def require(self, start: int, length: int) -> None:
+        if start < 0 or length < 0:
+            raise DamagedCheckpointError(f"{self.path} is malformed: it has a negative offset or length.")
+        if start + length > self.size:
+            raise DamagedCheckpointError(
+                f"{self.path} is cut short: it has {self.size:,} bytes and needs {start + length:,}. "
+                "Copy it again, or use another checkpoint."
+            )
+
+    def require_unchanged(self) -> None:
+        if File.at(self.path) != self:
+            raise self._changed()
+
+    @contextmanager
+    def opened(self) -> Iterator[int]:
+        try:
+            descriptor = os.open(self.path, os.O_RDONLY)
+            try:
+                yield descriptor
+            finally:
+                os.close(descriptor)
+        except OSError as error:
+            raise unreadable(self.path, error) from error
+
+    def fill(self, descriptor: int, start: int, out: np.ndarray) -> None:
+        """Fills the contiguous vector `out` from byte `start` on."""
+        while (count := os.preadv(descriptor, [out.data], start)) < out.nbytes:
+            if not count:
+                raise self._changed()
+            start, out = start + count, out.view(np.uint8)[count:]
+
+    def _changed(self) -> DamagedCheckpointError:
+        return DamagedCheckpointError(f"{self.path} changed while it was being read. Wait for the save to finish.")
+
+
+@dataclass(frozen=True)
+class Storage:
+    """A run of bytes in a file, with the CRC-32 that its container records, if any."""
+
+    file: File
+    start: int
+    nbytes: int
+    crc: int | None = None
+
+    def __post_init__(self) -> None:
+        self.file.require(self.start, self.nbytes)
+
+    @staticmethod
+    def of_file(path: Path) -> "Storage":
+        file = File.at(path)
+        return Storage(file, 0, file.size)
+
+    def tensor(self, dtype: DType, shape: Shape, offset: int = 0, strides: Shape | None = None) -> "Stored":
+        """The tensor at `offset`, once it is known to lie inside. Offset and strides count elements."""
+        if len(shape) > MAX_DIMENSIONS:
+            raise ValueError(f"a tensor has more than {MAX_DIMENSIONS} dimensions")
+        if not all(type(number) is int and 0 <= number < 1 << 56 for number in (offset, *shape, *(strides or ()))):
+            raise ValueError("a tensor's offset, shape or stride is not a natural number")
+        strides = boxes.row_major_strides(shape) if strides is None else strides
+        tensor = Stored(dtype, shape, self, offset, strides)
+        available = self.nbytes // dtype.itemsize
+        end = offset + boxes.flat_span(boxes.whole(shape), strides).stop
+        if (tensor.size and end > available) or tensor.size > available + MAX_BROADCAST:
+            raise ValueError(f"a tensor of shape {list(shape)} reaches beyond its {self.nbytes:,} stored bytes")
+        return tensor
+
+    def as_bytes(self) -> "Stored":
+        return self.tensor(UINT8, (self.nbytes,))
+
+
+@dataclass(frozen=True)
+class Stored(LazyTensor):
+    """Bytes in a file. Build it with `Storage.tensor`."""
+
+    storage: Storage
+    offset: int
+    strides: Shape
+
+    @property
+    def crc(self) -> int | None:
+        """The CRC-32 of exactly these values, where the container happens to record it."""
+        is_whole = self.nbytes == self.storage.nbytes and is_row_major(self.shape, self.strides)
+        return self.storage.crc if is_whole else None
+
+    def read_into(self, box: Box, out: np.ndarray) -> None:
+        file, origin = self.storage.file, self.storage.start
+        with file.opened() as descriptor:
+            gather(
+                lambda position, vector: file.fill(descriptor, origin + position * vector.itemsize, vector),
+                self.offset + boxes.flat_span(box, self.strides).start,
+                self.strides,
+                out,
+            )
+
+
+def storages_of(tensors: Iterable[LazyTensor]) -> set[Storage]:
+    return {tensor.storage for tensor in walk(tensors) if isinstance(tensor, Stored)}
+
+
+def inside(folder: Path, name: str) -> Path:
+    """The path that a checkpoint's metadata calls `name`. The test is on the text, so the Hub cache's links work."""
+    relative = Path(name)
+    if relative.is_absolute() or ".." in relative.parts:
+        raise DamagedCheckpointError(f"The metadata in {folder} names {name!r}, which is outside the checkpoint.")
+    return folder / relative
