@@ -1,0 +1,1 @@
+"""File formats: bytes to lazy tensors, and back."""

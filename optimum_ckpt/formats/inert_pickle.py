@@ -1,0 +1,222 @@
+"""Reads a pickle as data: nothing that it names is imported or called.
+
+A name becomes a `Global`, and a call becomes an `Instance` that records its arguments. This is an interpreter of its
+own because pickle's, even with `find_class` overridden, lets a few bytes allocate gigabytes or crash the process.
+"""
+
+import pickle
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+MAX_BYTES = 256 << 20
+MAX_KEY_DEPTH = 4
+MAX_KEY_LENGTH = 16
+
+
+@dataclass(frozen=True)
+class Global:
+    name: str  # module and qualified name: "torch.float32"
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Instance:
+    """The result of calling `name` with `args`, and what the pickle then put into it."""
+
+    name: str
+    args: tuple[Any, ...]
+    state: Any = None
+    items: Any = None  # a dict or a list, for subclasses of those
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        """Its attributes, whether it kept them in a dict or in slots."""
+        parts = self.state if isinstance(self.state, tuple) else (self.state,)
+        return {key: value for part in parts if isinstance(part, dict) for key, value in part.items()}
+
+    def __repr__(self) -> str:
+        return f"<{self.name}>"
+
+
+class Truncated(ValueError):
+    """The data ended before the pickle did."""
+
+
+def unpickle(data: bytes, position: int = 0) -> tuple[Any, int]:
+    """The object pickled at `position` with protocol 2 to 5, and the position after it.
+
+    Malformed data raises one of the exceptions that `parsing` turns into a DamagedCheckpointError.
+    """
+    stack: list[Any] = []
+    outer_stacks: list[list[Any]] = []
+    memo: dict[int, Any] = {}
+    size = len(data)
+    while position < size:
+        operation, width, decode = _OPCODES[data[position]]
+        position += 1
+        if width:
+            number = data[position] if width == 1 else int.from_bytes(data[position : position + width], "little")
+            position += width
+
+        # Ordered by how often they occur in checkpoints.
+        if operation == "get":
+            stack.append(memo[number])
+        elif operation == "memoize":
+            memo[len(memo)] = stack[-1]
+        elif operation == "put":
+            memo[number] = stack[-1]
+        elif operation == "number":
+            stack.append(number if decode is None else decode(number))
+        elif operation == "mark":
+            outer_stacks.append(stack)
+            stack = []
+        elif operation == "new":
+            stack.append(decode())
+        elif operation == "sized":
+            if position + number > size:
+                break
+            stack.append(decode(data[position : position + number]))
+            position += number
+        elif operation == "marked":
+            items, stack = stack, outer_stacks.pop()
+            decode(stack, items)
+        elif operation == "stack":
+            decode(stack)
+        elif operation == "global":
+            if (middle := data.find(b"\n", position)) < 0 or (end := data.find(b"\n", middle + 1)) < 0:
+                break
+            stack.append(Global(data[position:end].decode().replace("\n", ".")))
+            position = end + 1
+        elif operation == "stop":
+            return stack.pop(), position
+        elif operation != "skip":
+            raise ValueError(f"pickle opcode {data[position - 1]:#04x} is not one that checkpoints use")
+    raise Truncated("the pickle is cut short")
+
+
+def _key(value: Any, depth: int = MAX_KEY_DEPTH) -> Any:
+    """`value`, if hashing it is safe: a deeply nested tuple would overflow the C stack."""
+    if type(value) is tuple:
+        if not depth or len(value) > MAX_KEY_LENGTH:
+            raise ValueError("a key is too long or nested too deeply")
+        for item in value:
+            _key(item, depth - 1)
+    return value
+
+
+def _container(target: Any, kind: type) -> Any:
+    if type(target) is not Instance:
+        return target
+    if target.items is None:
+        target.items = kind()
+    return target.items
+
+
+def _set_items(stack: list[Any], items: list[Any]) -> None:
+    _container(stack[-1], dict).update(zip(map(_key, items[::2]), items[1::2], strict=True))
+
+
+def _append(stack: list[Any], items: list[Any]) -> None:
+    _container(stack[-1], list).extend(items)
+
+
+def _take(stack: list[Any], count: int) -> list[Any]:
+    if len(stack) < count:
+        raise ValueError("the pickle's stack ran empty")
+    items = stack[-count:]
+    del stack[-count:]
+    return items
+
+
+def _call(stack: list[Any]) -> None:
+    args, target = stack.pop(), stack.pop()
+    if type(args) is not tuple:
+        raise ValueError("a call's arguments are not a tuple")
+    # Only containers are rebuilt, and without copying, so that memory stays proportional to the pickle.
+    if target.name == "collections.OrderedDict" and not args:
+        stack.append({})
+    elif target.name in ("torch.Size", "builtins.set", "__builtin__.set") and len(args) == 1:
+        stack.append(args[0])  # a tuple for a shape, a list for a set
+    else:
+        stack.append(Instance(target.name, args))
+
+
+def _call_with_keywords(stack: list[Any]) -> None:
+    stack.pop()
+    _call(stack)
+
+
+def _build(stack: list[Any]) -> None:
+    state = stack.pop()
+    if type(stack[-1]) is Instance:  # otherwise a state dict receiving its `_metadata`
+        stack[-1].state = state
+
+
+def _signed(number: int) -> int:
+    return number - (number >> 31 << 32)
+
+
+def _long(raw: bytes) -> int:
+    return int.from_bytes(raw, "little", signed=True)
+
+
+def _text(raw: bytes) -> str:
+    return raw.decode("utf-8", "surrogatepass")
+
+
+def _tuple_of(count: int) -> Callable[[list[Any]], None]:
+    return lambda stack: stack.append(tuple(_take(stack, count)))
+
+
+# opcode: (operation, bytes of its numeric argument, helper)
+_TABLE: dict[bytes, tuple[str, int, Any]] = {
+    pickle.PROTO: ("skip", 1, None),
+    pickle.FRAME: ("skip", 8, None),
+    pickle.STOP: ("stop", 0, None),
+    pickle.MARK: ("mark", 0, None),
+    pickle.BINGET: ("get", 1, None),
+    pickle.LONG_BINGET: ("get", 4, None),
+    pickle.BINPUT: ("put", 1, None),
+    pickle.LONG_BINPUT: ("put", 4, None),
+    pickle.MEMOIZE: ("memoize", 0, None),
+    pickle.BININT1: ("number", 1, None),
+    pickle.BININT2: ("number", 2, None),
+    pickle.BININT: ("number", 4, _signed),
+    pickle.BINFLOAT: ("number", 8, lambda bits: struct.unpack(">d", bits.to_bytes(8, "little"))[0]),
+    pickle.LONG1: ("sized", 1, _long),
+    pickle.SHORT_BINUNICODE: ("sized", 1, _text),
+    pickle.BINUNICODE: ("sized", 4, _text),
+    pickle.SHORT_BINSTRING: ("sized", 1, lambda raw: raw.decode("latin-1")),
+    pickle.BINSTRING: ("sized", 4, lambda raw: raw.decode("latin-1")),
+    pickle.SHORT_BINBYTES: ("sized", 1, bytes),
+    pickle.BINBYTES: ("sized", 4, bytes),
+    pickle.BYTEARRAY8: ("sized", 8, bytes),
+    pickle.NONE: ("new", 0, type(None)),
+    pickle.NEWTRUE: ("new", 0, lambda: True),
+    pickle.NEWFALSE: ("new", 0, bool),
+    pickle.EMPTY_TUPLE: ("new", 0, tuple),
+    pickle.EMPTY_LIST: ("new", 0, list),
+    pickle.EMPTY_SET: ("new", 0, list),
+    pickle.EMPTY_DICT: ("new", 0, dict),
+    pickle.TUPLE: ("marked", 0, lambda stack, items: stack.append(tuple(items))),
+    pickle.FROZENSET: ("marked", 0, lambda stack, items: stack.append(tuple(items))),
+    pickle.SETITEMS: ("marked", 0, _set_items),
+    pickle.APPENDS: ("marked", 0, _append),
+    pickle.ADDITEMS: ("marked", 0, _append),
+    pickle.POP_MARK: ("marked", 0, lambda stack, items: None),
+    pickle.TUPLE1: ("stack", 0, _tuple_of(1)),
+    pickle.TUPLE2: ("stack", 0, _tuple_of(2)),
+    pickle.TUPLE3: ("stack", 0, _tuple_of(3)),
+    pickle.SETITEM: ("stack", 0, lambda stack: _set_items(stack, _take(stack, 2))),
+    pickle.APPEND: ("stack", 0, lambda stack: _append(stack, _take(stack, 1))),
+    pickle.POP: ("stack", 0, list.pop),
+    pickle.REDUCE: ("stack", 0, _call),
+    pickle.NEWOBJ: ("stack", 0, _call),
+    pickle.NEWOBJ_EX: ("stack", 0, _call_with_keywords),
+    pickle.BUILD: ("stack", 0, _build),
+    pickle.BINPERSID: ("stack", 0, lambda stack: stack.append(Instance("persistent_id", stack.pop()))),
+    pickle.STACK_GLOBAL: ("stack", 0, lambda stack: stack.append(Global(".".join(_take(stack, 2))[:256]))),
+    pickle.GLOBAL: ("global", 0, None),
+}
+_OPCODES = [_TABLE.get(bytes([code]), ("unknown", 0, None)) for code in range(256)]
