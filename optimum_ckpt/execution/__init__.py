@@ -1,0 +1,1 @@
+"""Plans the output files, fills them in parallel and commits them."""

@@ -1,0 +1,95 @@
+"""Fits a plan to the folder that it will be written to: what may be replaced, and what must not."""
+
+import json
+import shutil
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+
+from ..core.errors import OutputError, some
+from ..core.files import Storage, Stored
+from ..core.tensors import LazyTensor
+from ..formats.weight_files import ADAPTER_CONFIG_NAME, CONFIG_NAME, WEIGHT_FORMATS
+from .plan import Plan
+
+ADAPTER_NAMES = {weights.adapter_name for weights in WEIGHT_FORMATS.values()}
+
+
+@dataclass(frozen=True)
+class Destination:
+    folder: Path
+    files: dict[str, LazyTensor]  # in the order of their commit
+    stale: list[Path]  # in the order of their removal
+    notes: list[str]
+
+
+def fit(plan: Plan, folder: Path, *, sources: Collection[Path], overwrite: bool) -> Destination:
+    """Refuses now whatever would go wrong later. `sources` are the weight files that are being read."""
+    nearest = next(path for path in (folder, *folder.parents) if path.exists())
+    if not nearest.is_dir():
+        raise OutputError(f"{nearest} is a file, but OUTPUT must be a folder.")
+    if taken := [name for name in plan.files if (folder / name).is_dir()]:
+        raise OutputError(f"{folder / taken[0]} is a folder, so the file of that name cannot be written.")
+
+    stale = _stale_weights(plan, folder, sources)
+    if stale and not overwrite:
+        raise OutputError(
+            f"{folder} already holds a model ({some((path.name for path in stale), 1)}). "
+            "Pass --overwrite to replace it, or choose another OUTPUT."
+        )
+
+    files: dict[str, LazyTensor] = {}
+    notes = []
+    for name, content in plan.files.items():
+        path = folder / name
+        is_config = path.name in (CONFIG_NAME, ADAPTER_CONFIG_NAME)
+        if _is_copy_of(content, path) or (is_config and _means_the_same(content, path)):
+            continue
+        # A config beside the source's weights, or beside none, is the user's own and not an earlier output.
+        if is_config and path.exists() and (not stale or any(path.parent in file.parents for file in sources)):
+            original = _spare_name(path)
+            files[str(original.relative_to(folder))] = Storage.of_file(path).as_bytes()
+            notes.append(f"The {path.name} that was there is kept as {original.name}.")
+        files[name] = content
+    files = dict(sorted(files.items(), key=lambda item: item[0] in plan.entry_points))
+
+    needed, free = sum(content.nbytes for content in files.values()), shutil.disk_usage(nearest)
+    if free.total and needed > free.free:
+        raise OutputError(f"{folder} needs {needed:,} bytes, but its disk has {free.free:,} free.")
+    return Destination(folder, files, stale, notes)
+
+
+def _stale_weights(plan: Plan, folder: Path, sources: Collection[Path]) -> list[Path]:
+    """Earlier weights, in either format, that a loader could take for the new ones."""
+    stale = []
+    for entry_point in (folder / name for name in plan.entry_points):
+        is_adapter = entry_point.name in ADAPTER_NAMES
+        if not is_adapter and len(plan.entry_points) == 1 and (folder / ADAPTER_CONFIG_NAME).exists():
+            raise OutputError(
+                f"{folder} holds an adapter, which transformers would load in place of the model. "
+                "Choose another OUTPUT."
+            )
+        for weights in WEIGHT_FORMATS.values():
+            present = weights.files_in(entry_point.parent, adapter=is_adapter)
+            if not any(path.resolve() in sources for path in present):
+                stale += present
+            elif entry_point.name in (weights.name, weights.index_name, weights.adapter_name):
+                raise OutputError(f"The weights in {entry_point.parent} are the source itself. Give another OUTPUT.")
+    return stale
+
+
+def _is_copy_of(content: LazyTensor, path: Path) -> bool:
+    return isinstance(content, Stored) and content.storage.file.path.resolve() == path.resolve()
+
+
+def _means_the_same(content: LazyTensor, path: Path) -> bool:
+    with suppress(OSError, ValueError):  # read as transformers reads it, so a config with a BOM is replaced
+        return bool(json.loads(path.read_text("utf-8")) == json.loads(content.read().tobytes()))
+    return False
+
+
+def _spare_name(path: Path) -> Path:
+    candidates = (path.with_suffix(f".original{number if number > 1 else ''}.json") for number in count(1))
+    return next(candidate for candidate in candidates if not candidate.exists())

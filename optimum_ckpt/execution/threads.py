@@ -1,0 +1,50 @@
+"""The thread pool. Reads, writes and kernels all release the GIL."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+MOST_DEFAULT_WORKERS = 8  # more would add memory, and wait for the GIL or the disk
+
+
+def default_workers() -> int:
+    """One per usable core, and one more to run while another waits for the disk."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores + 1, MOST_DEFAULT_WORKERS)
+
+
+def in_flight(workers: int) -> int:
+    """The most items that `mapped` holds at once, counting the result in the caller's hands."""
+    return workers + 2
+
+
+@contextmanager
+def mapped(function: Callable[[Item], Result], items: Iterable[Item], workers: int) -> Iterator[Iterator[Result]]:
+    """The results of `function` in order, computed a little ahead. No call outlives the `with` block."""
+
+    def results() -> Iterator[Result]:
+        pending: deque[Future[Result]] = deque()
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) == in_flight(workers):
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+    pool = ThreadPoolExecutor(workers, "optimum-ckpt")
+    try:
+        yield results()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def uninterrupted(function: Callable[[], None]) -> None:
+    """Runs `function` to its end despite Ctrl-C, which Python delivers to the main thread only."""
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(function).result()
