@@ -1,0 +1,1 @@
+"""Functions from a model to a model. None of them moves weights."""
