@@ -1,0 +1,41 @@
+"""Quantization schemes. Each is a function from a dense model to a quantized one."""
+
+from collections.abc import Callable
+
+from ..core.dtypes import FLOAT8_E4M3, INT8, UINT8
+from ..core.errors import OptionError, UnsupportedCheckpointError
+from ..core.model import Model
+from ..transforms.completeness import is_packed
+from . import bitnet
+from .selection import Request
+
+SCHEMES: dict[str, Callable[[Model, Request], Model]] = {
+    "bitnet": bitnet.pack,
+    "bitnet-bf16": bitnet.ternarize,
+}
+
+
+def choose_scheme(name: str | None, model: Model) -> str:
+    schemes = ", ".join(SCHEMES)
+    if name is None:
+        if bitnet.is_trained_ternary(model):
+            return "bitnet"
+        raise OptionError(
+            f"Choose a --scheme: {schemes}. The config does not say that this is a BitNet model, "
+            "and the bitnet schemes destroy one that was not trained for them."
+        )
+    if (scheme := name.strip().lower().replace("bitnet_", "bitnet-")) not in SCHEMES:
+        raise OptionError(f"There is no scheme {name!r}. The schemes are {schemes}.")
+    return scheme
+
+
+def require_quantizable(model: Model) -> None:
+    if model.config is None:
+        raise OptionError("Quantizing needs a config.json, and the checkpoint has none. Supply one with --config.")
+    codes = (UINT8, INT8, FLOAT8_E4M3)
+    if is_packed(model) or any(
+        name.endswith(".weight") and tensor.dtype in codes for name, tensor in model.tensors.items()
+    ):
+        raise UnsupportedCheckpointError(
+            "The model is already quantized. Start from the checkpoint that it was made from."
+        )

@@ -1,0 +1,81 @@
+"""Chooses the modules to quantize, for every scheme.
+
+A loader replaces each `nn.Linear` that the config does not list, and nothing else. Names are all we have, so a
+matrix is quantized only if its name makes it a linear layer of a transformer block, and every other one is listed.
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum
+from fnmatch import fnmatchcase
+
+from ..core.dtypes import FLOATS
+from ..core.errors import OptionError, UnsupportedCheckpointError
+from ..core.model import Model
+
+LINEAR = re.compile(
+    r"\w*_proj(_with_mqa)?|query_key_value|query|key|value|dense(_h_to_4h|_4h_to_h)?|fc(1|2|_in|_out)|c_attn|c_fc"
+    r"|w[123]|w[qkvo]|wqkv|Wqkv|W_pack"
+)
+BLOCK = re.compile(r"(^|\.)(layers|layer|h|blocks|block)\.\d+\.")
+EXPERTS = re.compile(r"(.*\.experts)\.")
+# Encoders for other modalities, and modules whose code reads `.weight` directly instead of calling the layer.
+OFF_LIMITS = re.compile(r"vision|visual|audio|image|speech|projector|connector|embed|router|mamba|mixer|linear_attn")
+CONV1D_FAMILIES = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp")  # [in, out], and no nn.Linear
+HEADS = ("lm_head", "embed_out")
+
+
+class Role(Enum):
+    LINEAR = "a linear layer of a block"
+    EXPERT = "a linear layer of an expert"
+    OTHER = "an embedding, head, router or anything unknown"
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user asked of a scheme."""
+
+    ignore: Sequence[str] = ()
+
+
+def matrices(model: Model, request: Request) -> dict[str, Role]:
+    """The role of each module that has a 2-D float weight. Ignored modules count as OTHER."""
+    modules = [
+        name.removesuffix(".weight")
+        for name, tensor in model.tensors.items()
+        if name.endswith(".weight") and len(tensor.shape) == 2 and tensor.dtype in FLOATS and tensor.size
+    ]
+    roles = {module: _role(module, model) for module in modules}
+    for pattern in request.ignore:
+        ignored = [module for module in (*modules, *HEADS) if _matches(module, pattern)]
+        if not ignored:
+            raise OptionError(f"--ignore {pattern!r} matches no module. Modules have names like {modules[-1:]}.")
+        roles |= {module: Role.OTHER for module in ignored if module in roles}
+    return roles
+
+
+def _role(module: str, model: Model) -> Role:
+    is_linear = BLOCK.search(module) and LINEAR.fullmatch(module.rpartition(".")[2]) and not OFF_LIMITS.search(module)
+    if not is_linear or model.setting("model_type") in CONV1D_FAMILIES:
+        return Role.OTHER
+    return Role.EXPERT if EXPERTS.match(module) else Role.LINEAR
+
+
+def _matches(module: str, pattern: str) -> bool:
+    """A pattern is `re:` and a regex, or a glob for any run of whole components of the module's path."""
+    if not pattern.startswith("re:"):
+        return fnmatchcase(f".{module}.", f"*.{pattern.removesuffix('.weight')}.*")
+    try:
+        return bool(re.match(pattern.removeprefix("re:"), module))
+    except re.error as error:
+        raise OptionError(f"--ignore {pattern!r} is not a valid regex: {error}.") from error
+
+
+def noting_dense_share(model: Model, chosen: Sequence[str]) -> Model:
+    """Reports what quantizing `chosen` leaves dense, and refuses if that is everything."""
+    if not chosen:
+        reason = " (its Conv1D layers cannot be)" if model.setting("model_type") in CONV1D_FAMILIES else ""
+        raise UnsupportedCheckpointError(f"The model has no linear layer that can be quantized{reason}.")
+    share = 1 - sum(model.tensors[f"{module}.weight"].nbytes for module in chosen) / model.nbytes
+    return model.noting(f"Quantized {len(chosen)} linear layers; {share:.1%} of the source's bytes stayed dense.")
