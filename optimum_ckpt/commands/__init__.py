@@ -1,0 +1,1 @@
+"""The optimum-cli commands: parse, call the API, print. Importing them loads nothing heavy."""

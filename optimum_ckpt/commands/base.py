@@ -1,0 +1,56 @@
+"""What every command does around its own work."""
+
+import os
+import signal
+import sys
+from abc import abstractmethod
+from argparse import SUPPRESS, ArgumentParser, RawDescriptionHelpFormatter
+from inspect import cleandoc
+from typing import Any
+
+from optimum.commands.base import BaseOptimumCLICommand
+
+from ..core.errors import CheckpointError
+from .terminal import say
+
+INTERRUPTED = 130
+
+
+class Command(BaseOptimumCLICommand):
+    """A subclass's docstring is its --help. Options that are not given are left to the API's defaults."""
+
+    @classmethod
+    def parse_args(cls, parser: ArgumentParser) -> None:
+        parser.prog = "optimum-cli " + parser.prog.partition(" ")[2]
+        parser.description, _, example = cleandoc(cls.__doc__ or "").partition("\n\nExamples:")
+        parser.epilog = f"examples:{example}"
+        parser.formatter_class = RawDescriptionHelpFormatter
+        parser.argument_default = SUPPRESS
+        cls.add_arguments(parser)
+        group = parser.add_argument_group("reporting")
+        group.add_argument("--json", action="store_true", default=False, help="print the result as JSON")
+        group.add_argument("-q", "--quiet", action="store_true", default=False, help="print only errors")
+        group.add_argument("--traceback", action="store_true", default=False, help="show where an error was raised")
+
+    @staticmethod
+    @abstractmethod
+    def add_arguments(parser: ArgumentParser) -> None: ...
+
+    @abstractmethod
+    def execute(self, **arguments: Any) -> None: ...
+
+    def run(self) -> None:
+        # NumPy would start a spinning thread per core; our own workers are the parallelism.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up, as for Ctrl-C
+        own = ("func", "json", "quiet", "traceback")
+        try:
+            self.execute(**{name: value for name, value in vars(self.args).items() if name not in own})
+        except CheckpointError as error:
+            if self.args.traceback:
+                raise
+            say(f"error: {error}", sys.stderr)
+            sys.exit(1)
+        except KeyboardInterrupt:
+            say("interrupted: no partial output was left.", sys.stderr)
+            sys.exit(INTERRUPTED)
