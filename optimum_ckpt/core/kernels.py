@@ -37,12 +37,12 @@ def encode(value: Any, like: np.ndarray) -> Any:
     raise NotImplementedError
 
 
-@overload(decode)
+@overload(decode, strict=False)
 def _decode(element: Any) -> Any:
-    def from_bfloat16(element):  # type: ignore[no-untyped-def]
+    def from_bfloat16(element: Any) -> Any:
         return u32(u32(element) << u32(16)).view(f32)
 
-    def from_float16(element):  # type: ignore[no-untyped-def]
+    def from_float16(element: Any) -> Any:
         magnitude = u32(element & 0x7FFF)
         bits = u32((magnitude << u32(13)) + u32(0x70000000 if magnitude >= 0x7C00 else 0x38000000))
         if magnitude < 0x0400:  # subnormal
@@ -52,14 +52,14 @@ def _decode(element: Any) -> Any:
     return {types.uint16: from_bfloat16, types.int16: from_float16}.get(element, lambda element: f32(element))
 
 
-@overload(encode)
+@overload(encode, strict=False)
 def _encode(value: Any, like: Any) -> Any:
-    def to_bfloat16(value, like):  # type: ignore[no-untyped-def]
+    def to_bfloat16(value: Any, like: Any) -> Any:
         bits = f32(value).view(u32)
         rounded = u32(bits + u32(0x7FFF) + (u32(bits >> u32(16)) & u32(1))) >> u32(16)
         return np.uint16(0x7FC0) if value != value else np.uint16(rounded)
 
-    def to_float16(value, like):  # type: ignore[no-untyped-def]
+    def to_float16(value: Any, like: Any) -> Any:
         bits = f32(value).view(u32)
         magnitude = u32(bits & u32(0x7FFFFFFF))
         half = u32(u32(magnitude - u32(0x38000000 - 0xFFF) + (u32(magnitude >> u32(13)) & u32(1))) >> u32(13))
