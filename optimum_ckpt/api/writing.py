@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..core.files import storages_of
+from ..core.files import files_of
 from ..core.model import Checkpoint, Model
 from ..execution.destination import fit
 from ..execution.plan import Plan, plan_adapter, plan_model
@@ -35,6 +35,8 @@ class Conversion:
     def __fspath__(self) -> str:
         return str(self.output)
 
+    __str__ = __fspath__
+
 
 @dataclass(frozen=True)
 class Job:
@@ -50,8 +52,7 @@ class Job:
             plan |= plan_adapter(adapter, name, weights)
 
         read = [self.checkpoint.model, *self.checkpoint.adapters.values(), model]
-        storages = storages_of(tensor for each in read for tensor in each.tensors.values())
-        sources = {file.path.resolve() for file in {storage.file for storage in storages}}
+        sources = files_of(tensor for each in read for tensor in each.tensors.values())
         destination = fit(plan, output, sources=sources, overwrite=options.overwrite)
         notes = [*model.notes, *(note for adapter in adapters.values() for note in adapter.notes)]
         notes += replica_notes(self.checkpoint) + _missing_notes(model) + destination.notes

@@ -13,6 +13,7 @@ from .side_files import find_side_files
 @dataclass(frozen=True)
 class Hints:
     config: Path | None = None  # a config.json, or a folder with one
+    weights: str | None = None  # which of several sets of weights, such as "ema"
 
     def model(self, tensors: Tensors, *folders: Path) -> Model:
         """`tensors` with the config and tokenizer from the first of `folders` that has them, or else from --config."""

@@ -21,17 +21,12 @@ class Computed(LazyTensor):
         """What `compute` needs the edges of its box to be multiples of. `(1, columns)` asks for whole rows."""
         return (1,) * len(self.shape)
 
-    @property
-    def piece(self) -> int:
-        """The most elements to compute at once."""
-        return PIECE
-
     @abstractmethod
     def compute(self, box: Box, out: np.ndarray) -> None:
         """Fills the contiguous array `out` with the values of `box`."""
 
     def read_into(self, box: Box, out: np.ndarray) -> None:
-        for piece in boxes.split(boxes.aligned(box, self.grain, self.shape), self.piece, self.grain):
+        for piece in boxes.split(boxes.aligned(box, self.grain, self.shape), PIECE, self.grain):
             wanted = boxes.intersect(piece, box)
             target = out[boxes.index(boxes.relative(wanted, box))]
             if wanted == piece and target.flags.c_contiguous:

@@ -1,9 +1,10 @@
 """Source files, and the tensors that lie in them."""
 
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+import threading
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from stat import S_ISREG
 
@@ -16,17 +17,41 @@ from .errors import DamagedCheckpointError, unreadable
 from .strided import gather, is_row_major
 from .tensors import LazyTensor, walk
 
+MAX_OPEN_FILES = 96
 MAX_DIMENSIONS = 12
 MAX_BROADCAST = 1 << 24  # elements that a tensor may have beyond its storage, as `expand` makes them
 
 
+class _Descriptor:
+    """Closes when the last reader lets go of it."""
+
+    number = -1
+
+    def __init__(self, path: Path) -> None:
+        self.number = os.open(path, os.O_RDONLY)
+
+    def __del__(self) -> None:
+        if self.number >= 0:
+            os.close(self.number)
+
+
+_thread = threading.local()
+
+
+def descriptor_sharing() -> Callable[[], None]:
+    """An initializer for a pool's threads. They then keep their latest files open, for as long as the pool lives."""
+    cached = lru_cache(MAX_OPEN_FILES)(_Descriptor)
+    return lambda: setattr(_thread, "open", cached)
+
+
 @dataclass(frozen=True)
 class File:
-    """A file as it was when we first looked. No descriptor is kept, so any number of them can be in use."""
+    """A file as it was when we first looked. It holds no descriptor, so any number of them can be in use."""
 
     path: Path
     size: int
     modified: int
+    identity: tuple[int, int]  # the same under every name and link
 
     @staticmethod
     def at(path: Path) -> "File":
@@ -36,14 +61,23 @@ class File:
             raise unreadable(path, error) from error
         if not S_ISREG(status.st_mode):
             raise DamagedCheckpointError(f"{path} is not a regular file.")
-        return File(path, status.st_size, status.st_mtime_ns)
+        return File(path, status.st_size, status.st_mtime_ns, (status.st_dev, status.st_ino))
 
     def read(self, start: int, length: int) -> bytes:
         self.require(start, length)
-        data = np.empty(length, np.uint8)
-        with self.opened() as descriptor:
-            self.fill(descriptor, start, data)
-        return data.tobytes()
+        data = bytearray(length)
+        self.read_into(start, memoryview(data))
+        return bytes(data)
+
+    def read_into(self, start: int, buffer: memoryview) -> None:
+        try:
+            descriptor = getattr(_thread, "open", _Descriptor)(self.path)
+            while (count := os.preadv(descriptor.number, [buffer], start)) < buffer.nbytes:
+                if not count:
+                    raise self._changed()
+                start, buffer = start + count, buffer.cast("B")[count:]
+        except OSError as error:
+            raise unreadable(self.path, error) from error
 
     def require(self, start: int, length: int) -> None:
         if start < 0 or length < 0:
@@ -55,26 +89,9 @@ class File:
             )
 
     def require_unchanged(self) -> None:
-        if File.at(self.path) != self:
+        now = File.at(self.path)
+        if (now.size, now.modified) != (self.size, self.modified):  # some network mounts renumber their inodes
             raise self._changed()
-
-    @contextmanager
-    def opened(self) -> Iterator[int]:
-        try:
-            descriptor = os.open(self.path, os.O_RDONLY)
-            try:
-                yield descriptor
-            finally:
-                os.close(descriptor)
-        except OSError as error:
-            raise unreadable(self.path, error) from error
-
-    def fill(self, descriptor: int, start: int, out: np.ndarray) -> None:
-        """Fills the contiguous vector `out` from byte `start` on."""
-        while (count := os.preadv(descriptor, [out.data], start)) < out.nbytes:
-            if not count:
-                raise self._changed()
-            start, out = start + count, out.view(np.uint8)[count:]
 
     def _changed(self) -> DamagedCheckpointError:
         return DamagedCheckpointError(f"{self.path} changed while it was being read. Wait for the save to finish.")
@@ -130,18 +147,18 @@ class Stored(LazyTensor):
         return self.storage.crc if is_whole else None
 
     def read_into(self, box: Box, out: np.ndarray) -> None:
-        file, origin = self.storage.file, self.storage.start
-        with file.opened() as descriptor:
-            gather(
-                lambda position, vector: file.fill(descriptor, origin + position * vector.itemsize, vector),
-                self.offset + boxes.flat_span(box, self.strides).start,
-                self.strides,
-                out,
-            )
+        gather(self._read_flat, self.offset + boxes.flat_span(box, self.strides).start, self.strides, out)
+
+    def _read_flat(self, position: int, out: np.ndarray) -> None:
+        self.storage.file.read_into(self.storage.start + position * out.itemsize, out.data)
 
 
 def storages_of(tensors: Iterable[LazyTensor]) -> set[Storage]:
     return {tensor.storage for tensor in walk(tensors) if isinstance(tensor, Stored)}
+
+
+def files_of(tensors: Iterable[LazyTensor]) -> set[File]:
+    return {tensor.storage.file for tensor in walk(tensors) if isinstance(tensor, Stored)}
 
 
 def inside(folder: Path, name: str) -> Path:

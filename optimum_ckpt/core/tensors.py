@@ -14,7 +14,7 @@ from .boxes import Box, Shape
 from .dtypes import UINT8, DType
 from .strided import gather
 
-PIECE = 1 << 19  # elements handled at once: large enough to hide Python, small enough to stay in the CPU's cache
+PIECE = 1 << 20  # elements handled at once: large enough to hide Python, small enough to stay in the CPU's cache
 
 
 @dataclass(frozen=True)
@@ -58,13 +58,14 @@ class LazyTensor(ABC):
         """Boxes that are cheap to hold and make up the tensor in order."""
         return list(boxes.split(boxes.whole(self.shape), PIECE)) if self.size else []
 
+    def window(self, box: Box) -> "LazyTensor":
+        shape = boxes.shape_of(box)
+        return self if shape == self.shape else Window(self.dtype, shape, self, box)
+
     def narrow(self, axis: int, start: int, length: int) -> "LazyTensor":
         if not 0 <= start <= start + length <= self.shape[axis]:
             raise ValueError(f"indices {start} to {start + length} lie outside axis {axis} of {list(self.shape)}")
-        if length == self.shape[axis]:
-            return self
-        window = boxes.along(boxes.whole(self.shape), axis, range(start, start + length))
-        return Window(self.dtype, boxes.shape_of(window), self, window)
+        return self.window(boxes.along(boxes.whole(self.shape), axis, range(start, start + length)))
 
     def split(self, sizes: Sequence[int], axis: int = 0) -> list["LazyTensor"]:
         if sum(sizes) != self.shape[axis]:
@@ -107,10 +108,10 @@ class Constant(LazyTensor):
 @dataclass(frozen=True)
 class Window(LazyTensor):
     source: LazyTensor
-    window: Box
+    place: Box
 
     def read_into(self, box: Box, out: np.ndarray) -> None:
-        moved = [outer[inner.start : inner.stop] for inner, outer in zip(box, self.window, strict=True)]
+        moved = [outer[inner.start : inner.stop] for inner, outer in zip(box, self.place, strict=True)]
         self.source.read_into(tuple(moved), out)
 
 
@@ -160,15 +161,27 @@ class Tiled(LazyTensor):
 
     @cached_property
     def _edges(self) -> np.ndarray:
-        return np.array([_edges_of(box) for box, _ in self.tiles])
+        return np.array([_edges_of(box) for box, _ in self.tiles]).T.copy()
 
     def read_into(self, box: Box, out: np.ndarray) -> None:
+        for tensor, part, place in self._overlaps(box):
+            tensor.read_into(part, out[boxes.index(place)])
+
+    def window(self, box: Box) -> LazyTensor:
+        if not boxes.volume(box):
+            return super().window(box)
+        return _joined(
+            boxes.shape_of(box), [(place, tensor.window(part)) for tensor, part, place in self._overlaps(box)]
+        )
+
+    def _overlaps(self, box: Box) -> Iterator[tuple[LazyTensor, Box, Box]]:
+        """Each tile that `box` touches, with their overlap as the tile counts it and as `box` does."""
         # A tile overlaps the box if it starts before the box stops and stops after the box starts.
-        limits = [span.stop for span in box] + [-span.start for span in box]
-        for number in np.flatnonzero((self._edges < limits).all(axis=1)).tolist():
+        limits = [[span.stop] for span in box] + [[-span.start] for span in box]
+        for number in np.flatnonzero((self._edges < limits).all(axis=0)).tolist():
             place, tensor = self.tiles[number]
             overlap = boxes.intersect(box, place)
-            tensor.read_into(boxes.relative(overlap, place), out[boxes.index(boxes.relative(overlap, box))])
+            yield tensor, boxes.relative(overlap, place), boxes.relative(overlap, box)
 
 
 def _edges_of(box: Box) -> list[int]:

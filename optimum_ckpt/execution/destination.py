@@ -9,7 +9,7 @@ from itertools import count
 from pathlib import Path
 
 from ..core.errors import OutputError, some
-from ..core.files import Storage, Stored
+from ..core.files import File, Storage, Stored
 from ..core.tensors import LazyTensor
 from ..formats.weight_files import ADAPTER_CONFIG_NAME, CONFIG_NAME, WEIGHT_FORMATS
 from .plan import Plan
@@ -25,7 +25,7 @@ class Destination:
     notes: list[str]
 
 
-def fit(plan: Plan, folder: Path, *, sources: Collection[Path], overwrite: bool) -> Destination:
+def fit(plan: Plan, folder: Path, *, sources: Collection[File], overwrite: bool) -> Destination:
     """Refuses now whatever would go wrong later. `sources` are the weight files that are being read."""
     nearest = next(path for path in (folder, *folder.parents) if path.exists())
     if not nearest.is_dir():
@@ -48,7 +48,7 @@ def fit(plan: Plan, folder: Path, *, sources: Collection[Path], overwrite: bool)
         if _is_copy_of(content, path) or (is_config and _means_the_same(content, path)):
             continue
         # A config beside the source's weights, or beside none, is the user's own and not an earlier output.
-        if is_config and path.exists() and (not stale or any(path.parent in file.parents for file in sources)):
+        if is_config and path.exists() and (not stale or _holds_any(folder, sources)):
             original = _spare_name(path)
             files[str(original.relative_to(folder))] = Storage.of_file(path).as_bytes()
             notes.append(f"The {path.name} that was there is kept as {original.name}.")
@@ -61,9 +61,9 @@ def fit(plan: Plan, folder: Path, *, sources: Collection[Path], overwrite: bool)
     return Destination(folder, files, stale, notes)
 
 
-def _stale_weights(plan: Plan, folder: Path, sources: Collection[Path]) -> list[Path]:
+def _stale_weights(plan: Plan, folder: Path, sources: Collection[File]) -> list[Path]:
     """Earlier weights, in either format, that a loader could take for the new ones."""
-    stale = []
+    stale, protected = [], {file.identity for file in sources}
     for entry_point in (folder / name for name in plan.entry_points):
         is_adapter = entry_point.name in ADAPTER_NAMES
         if not is_adapter and len(plan.entry_points) == 1 and (folder / ADAPTER_CONFIG_NAME).exists():
@@ -73,11 +73,15 @@ def _stale_weights(plan: Plan, folder: Path, sources: Collection[Path]) -> list[
             )
         for weights in WEIGHT_FORMATS.values():
             present = weights.files_in(entry_point.parent, adapter=is_adapter)
-            if not any(path.resolve() in sources for path in present):
+            if not any(path.is_file() and File.at(path).identity in protected for path in present):
                 stale += present
             elif entry_point.name in (weights.name, weights.index_name, weights.adapter_name):
                 raise OutputError(f"The weights in {entry_point.parent} are the source itself. Give another OUTPUT.")
     return stale
+
+
+def _holds_any(folder: Path, files: Collection[File]) -> bool:
+    return any(folder.samefile(parent) for file in files for parent in file.path.parents)
 
 
 def _is_copy_of(content: LazyTensor, path: Path) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ..core.errors import OutputError
-from ..core.files import storages_of
+from ..core.files import files_of
 from .commit import commit, staging_for
 from .destination import Destination
 from .threads import uninterrupted
@@ -29,7 +29,7 @@ def run(destination: Destination, workers: int, progress: Progress | None) -> No
             writer = Writer(workers)
             for name, content in files.items():
                 writer.write(content, staging / name, advance)
-            for file in {storage.file for storage in storages_of(files.values())}:
+            for file in files_of(files.values()):
                 file.require_unchanged()
             uninterrupted(lambda: commit(staging, folder, list(files), destination.stale))
     except OSError as error:

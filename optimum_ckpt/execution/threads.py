@@ -7,6 +7,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import TypeVar
 
+import numpy as np
+
+from ..core.files import descriptor_sharing
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -37,7 +41,9 @@ def mapped(function: Callable[[Item], Result], items: Iterable[Item], workers: i
         while pending:
             yield pending.popleft().result()
 
-    pool = ThreadPoolExecutor(workers, "optimum-ckpt")
+    # Once glibc has freed a block this large, it reuses smaller ones instead of taking fresh pages for each.
+    np.empty(24 << 20, np.uint8)
+    pool = ThreadPoolExecutor(workers, "optimum-ckpt", initializer=descriptor_sharing())
     try:
         yield results()
     finally:

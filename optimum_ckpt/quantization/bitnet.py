@@ -100,10 +100,13 @@ def _matches_since_5(module: str, entry: str) -> bool:
 
 
 def _not_converted(model: Model, dense: Iterable[str]) -> list[str]:
-    """The list replaces the loader's default, so it must name the head even when that is tied and not stored."""
+    """The list replaces the loader's default, so it must name the head even when that is tied and not stored.
+
+    transformers 5 renames `embed_out` to `lm_head` on loading, so that name is always there.
+    """
     head, embedding = head_and_embedding(model) or ("lm_head", "")
     entries = {match[1] if (match := EXPERTS.match(module)) else module for module in dense}
-    return sorted((entries | {head.removesuffix(".weight")}) - {embedding.removesuffix(".weight")})
+    return sorted((entries | {"lm_head", head.removesuffix(".weight")}) - {embedding.removesuffix(".weight")})
 
 
 def _refuse_input_norms(model: Model, kept: Collection[str]) -> None:

@@ -17,7 +17,7 @@ from ..core.boxes import Box
 from ..core.computed import Computed, Reduction
 from ..core.dtypes import FLOAT32, UINT8, DType
 from ..core.numeric import cast, not_finite
-from ..core.tensors import PIECE, LazyTensor
+from ..core.tensors import LazyTensor
 
 CODES_PER_BYTE = 4
 
@@ -67,10 +67,6 @@ class Packed(Computed):
     """Each byte joins one row from each quarter of the matrix, as `code + 1` in two bits, the first quarter lowest."""
 
     ternary: Ternary
-
-    @property
-    def piece(self) -> int:
-        return PIECE // 2
 
     def compute(self, box: Box, out: np.ndarray) -> None:
         from .ternary_kernels import pack
