@@ -1,0 +1,1 @@
+"""What tests and benchmarks share: makers of checkpoints, and ways to look at an output."""

@@ -1,0 +1,51 @@
+"""Reads outputs with the real consumers, and runs the real command."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+CLI = str(Path(sys.executable).with_name("optimum-cli"))
+
+
+def cli(*words, **options):
+    return subprocess.run([CLI, *map(str, words)], capture_output=True, text=True, **options)
+
+
+def tensors_in(folder):
+    states = [load_file(file) for file in sorted(folder.glob("*.safetensors"))]
+    states += [torch.load(file, weights_only=True) for file in sorted(folder.glob("*_model*.bin"))]
+    return {name: tensor for state in states for name, tensor in state.items()}
+
+
+def bits(tensor):
+    return tensor.contiguous().reshape(-1).view(torch.uint8)
+
+
+def assert_same_tensors(got, expected):
+    """Names, dtypes, shapes and bits."""
+    assert expected
+    assert sorted(got) == sorted(expected)
+    for name, tensor in expected.items():
+        assert (got[name].dtype, got[name].shape) == (tensor.dtype, tensor.shape), name
+        assert torch.equal(bits(got[name]), bits(tensor)), name
+
+
+def read_config(folder, name="config.json"):
+    return json.loads((folder / name).read_text())
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def snapshot(folder):
+    """Everything under a folder, hidden entries included."""
+    return {str(path.relative_to(folder)): path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+def truncate(path, by=100):
+    path.write_bytes(path.read_bytes()[:-by])
