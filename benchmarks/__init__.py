@@ -1,0 +1,1 @@
+"""Times optimum-ckpt beside its peers and `cp`. Run `python -m benchmarks --help`."""
