@@ -37,6 +37,7 @@ class Request:
     """What the user asked of a scheme."""
 
     ignore: Sequence[str] = ()
+    group_size: int | None = None
 
 
 def matrices(model: Model, request: Request) -> dict[str, Role]:
