@@ -17,6 +17,8 @@ class CheckpointNotFoundError(CheckpointError):
 class DamagedCheckpointError(CheckpointError):
     """The checkpoint is unfinished, incomplete or corrupt, or contradicts its config."""
 
+    format: str | None = None  # where it was recognised
+
 
 class UnsupportedCheckpointError(CheckpointError):
     """The checkpoint may be sound, but this job cannot be done on it."""
@@ -28,6 +30,10 @@ class OptionError(CheckpointError):
 
 class OutputError(CheckpointError):
     """The output cannot be written."""
+
+
+class UploadError(CheckpointError):
+    """The Hub refused the credentials or the upload."""
 
 
 @contextmanager

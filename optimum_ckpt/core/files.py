@@ -15,7 +15,7 @@ from .boxes import Box, Shape
 from .dtypes import UINT8, DType
 from .errors import DamagedCheckpointError, unreadable
 from .strided import gather, is_row_major
-from .tensors import LazyTensor, walk
+from .tensors import LazyTensor, leaves
 
 MAX_OPEN_FILES = 96
 MAX_DIMENSIONS = 12
@@ -154,11 +154,11 @@ class Stored(LazyTensor):
 
 
 def storages_of(tensors: Iterable[LazyTensor]) -> set[Storage]:
-    return {tensor.storage for tensor in walk(tensors) if isinstance(tensor, Stored)}
+    return {tensor.storage for tensor in leaves(tensors) if isinstance(tensor, Stored)}
 
 
 def files_of(tensors: Iterable[LazyTensor]) -> set[File]:
-    return {tensor.storage.file for tensor in walk(tensors) if isinstance(tensor, Stored)}
+    return {tensor.storage.file for tensor in leaves(tensors) if isinstance(tensor, Stored)}
 
 
 def inside(folder: Path, name: str) -> Path:

@@ -34,6 +34,11 @@ class Model:
         return max(sizes, key=sizes.__getitem__, default=None)
 
     @property
+    def is_transformers(self) -> bool:
+        """Whether the config is a transformers one, whose keys mean what we take them to."""
+        return isinstance(self.setting("model_type"), str)
+
+    @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors.values())
 

@@ -153,7 +153,7 @@ class Bytes(LazyTensor):
 class Tiled(LazyTensor):
     """Tensors laid side by side. Build it with `tile` or `concat`, which check that they fit."""
 
-    tiles: tuple[tuple[Box, LazyTensor], ...]
+    tiles: Sequence[tuple[Box, LazyTensor]]
 
     @property
     def children(self) -> Sequence[LazyTensor]:
@@ -221,12 +221,15 @@ def _joined(shape: Shape, tiles: Sequence[tuple[Box, LazyTensor]]) -> LazyTensor
     return filled[0][1] if len(filled) == 1 else Tiled(dtype, shape, filled)
 
 
-def walk(tensors: Iterable[LazyTensor]) -> Iterator[LazyTensor]:
-    """`tensors` and everything that they read, once each."""
-    waiting, seen = list(tensors), set()
+def leaves(tensors: Iterable[LazyTensor]) -> Iterator[LazyTensor]:
+    """The tensors that `tensors` are read from in the end. One that several of them read comes several times."""
+    waiting, seen = list(tensors), {}
     while waiting:
         tensor = waiting.pop()
-        if id(tensor) not in seen:
-            seen.add(id(tensor))
-            waiting += tensor.children
+        if id(tensor) in seen:
+            continue
+        if children := tensor.children:
+            seen[id(tensor)] = tensor  # kept, so that its id stays its own
+            waiting += children
+        else:
             yield tensor

@@ -2,16 +2,18 @@
 
 import json
 import shutil
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from ..core.errors import OutputError, some
 from ..core.files import File, Storage, Stored
 from ..core.tensors import LazyTensor
-from ..formats.weight_files import ADAPTER_CONFIG_NAME, CONFIG_NAME, WEIGHT_FORMATS
+from ..formats.manifest import MANIFEST_NAME
+from ..formats.weight_files import ADAPTER_CONFIG_NAME, CONFIG_NAME, GGUF_EXTENSION, WEIGHT_FORMATS
 from .plan import Plan
 
 ADAPTER_NAMES = {weights.adapter_name for weights in WEIGHT_FORMATS.values()}
@@ -22,7 +24,13 @@ class Destination:
     folder: Path
     files: dict[str, LazyTensor]  # in the order of their commit
     stale: list[Path]  # in the order of their removal
+    present: dict[str, LazyTensor]  # files of the plan that are there already
+    manifest: Mapping[str, Any] | None
     notes: list[str]
+
+    @property
+    def names(self) -> list[str]:
+        return [*([] if self.manifest is None else [MANIFEST_NAME]), *self.files]
 
 
 def fit(plan: Plan, folder: Path, *, sources: Collection[File], overwrite: bool) -> Destination:
@@ -41,11 +49,13 @@ def fit(plan: Plan, folder: Path, *, sources: Collection[File], overwrite: bool)
         )
 
     files: dict[str, LazyTensor] = {}
+    present: dict[str, LazyTensor] = {}
     notes = []
     for name, content in plan.files.items():
         path = folder / name
         is_config = path.name in (CONFIG_NAME, ADAPTER_CONFIG_NAME)
         if _is_copy_of(content, path) or (is_config and _means_the_same(content, path)):
+            present[name] = Storage.of_file(path).as_bytes()
             continue
         # A config beside the source's weights, or beside none, is the user's own and not an earlier output.
         if is_config and path.exists() and (not stale or _holds_any(folder, sources)):
@@ -58,13 +68,15 @@ def fit(plan: Plan, folder: Path, *, sources: Collection[File], overwrite: bool)
     needed, free = sum(content.nbytes for content in files.values()), shutil.disk_usage(nearest)
     if free.total and needed > free.free:
         raise OutputError(f"{folder} needs {needed:,} bytes, but its disk has {free.free:,} free.")
-    return Destination(folder, files, stale, notes)
+    return Destination(folder, files, stale, present, plan.manifest, notes)
 
 
 def _stale_weights(plan: Plan, folder: Path, sources: Collection[File]) -> list[Path]:
     """Earlier weights, in either format, that a loader could take for the new ones."""
     stale, protected = [], {file.identity for file in sources}
     for entry_point in (folder / name for name in plan.entry_points):
+        if entry_point.suffix.lower() == GGUF_EXTENSION:
+            return [entry_point] if entry_point.exists() else []
         is_adapter = entry_point.name in ADAPTER_NAMES
         if not is_adapter and len(plan.entry_points) == 1 and (folder / ADAPTER_CONFIG_NAME).exists():
             raise OutputError(

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from huggingface_hub import split_state_dict_into_shards_factory
 
@@ -17,16 +18,15 @@ class Plan:
 
     files: Mapping[str, LazyTensor] = field(default_factory=dict)
     entry_points: tuple[str, ...] = ()  # the files without which nothing loads; they are committed last
-
-    @property
-    def nbytes(self) -> int:
-        return sum(content.nbytes for content in self.files.values())
+    manifest: Mapping[str, Any] | None = None  # its facts, if one is to be written with the files' hashes
 
     def __or__(self, other: "Plan") -> "Plan":
-        return Plan({**self.files, **other.files}, self.entry_points + other.entry_points)
+        return Plan({**self.files, **other.files}, self.entry_points + other.entry_points, other.manifest)
 
 
 def plan_model(model: Model, weights: WeightFormat, max_shard_bytes: int) -> Plan:
+    if not model.tensors:
+        return Plan(model.files)
     shards = split_state_dict_into_shards_factory(
         dict(model.tensors),
         get_storage_size=lambda tensor: tensor.nbytes,

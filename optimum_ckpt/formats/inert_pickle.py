@@ -6,9 +6,11 @@ own because pickle's, even with `find_class` overridden, lets a few bytes alloca
 
 import pickle
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 MAX_BYTES = 256 << 20
 MAX_KEY_DEPTH = 4
@@ -43,15 +45,18 @@ class Truncated(ValueError):
     """The data ended before the pickle did."""
 
 
-def unpickle(data: bytes, position: int = 0) -> tuple[Any, int]:
+def unpickle(data: bytes, position: int = 0, compact: Mapping[str, Callable[[Any], Any]] = {}) -> tuple[Any, int]:
     """The object pickled at `position` with protocol 2 to 5, and the position after it.
 
     Malformed data raises one of the exceptions that `parsing` turns into a DamagedCheckpointError.
+
+    `compact` is for pickles of millions of records. An instance of a class that it names is replaced, where it first
+    occurs, by what that function makes of its state, and nothing is kept that the pickle does not mention again.
     """
     stack: list[Any] = []
     outer_stacks: list[list[Any]] = []
     memo: dict[int, Any] = {}
-    size = len(data)
+    size, memoized, recalled = len(data), 0, _recalled(data) if compact else None
     while position < size:
         operation, width, decode = _OPCODES[data[position]]
         position += 1
@@ -63,7 +68,9 @@ def unpickle(data: bytes, position: int = 0) -> tuple[Any, int]:
         if operation == "get":
             stack.append(memo[number])
         elif operation == "memoize":
-            memo[len(memo)] = stack[-1]
+            if recalled is None or memoized in recalled:
+                memo[memoized] = stack[-1]
+            memoized += 1
         elif operation == "put":
             memo[number] = stack[-1]
         elif operation == "number":
@@ -83,6 +90,12 @@ def unpickle(data: bytes, position: int = 0) -> tuple[Any, int]:
             decode(stack, items)
         elif operation == "stack":
             decode(stack)
+        elif operation == "build":
+            state = stack.pop()
+            if type(target := stack[-1]) is Instance:  # otherwise a state dict receiving its `_metadata`
+                target.state = state
+                if target.name in compact:
+                    stack[-1] = compact[target.name](state)
         elif operation == "global":
             if (middle := data.find(b"\n", position)) < 0 or (end := data.find(b"\n", middle + 1)) < 0:
                 break
@@ -93,6 +106,17 @@ def unpickle(data: bytes, position: int = 0) -> tuple[Any, int]:
         elif operation != "skip":
             raise ValueError(f"pickle opcode {data[position - 1]:#04x} is not one that checkpoints use")
     raise Truncated("the pickle is cut short")
+
+
+def _recalled(data: bytes, step: int = 1 << 20) -> set[int]:
+    """Every memo index that `data` can ask for, and a few more: any byte may be taken for the opcode that asks."""
+    found = set(range(256))
+    for start in range(0, len(data), step):
+        block = np.frombuffer(data[start : start + step + 4], np.uint8)
+        places = np.flatnonzero(block[:-4] == pickle.LONG_BINGET[0])
+        indices = block[places[:, None] + np.arange(1, 5)].view("<u4")
+        found.update(indices[indices < len(data)].tolist())
+    return found
 
 
 def _key(value: Any, depth: int = MAX_KEY_DEPTH) -> Any:
@@ -145,12 +169,6 @@ def _call(stack: list[Any]) -> None:
 def _call_with_keywords(stack: list[Any]) -> None:
     stack.pop()
     _call(stack)
-
-
-def _build(stack: list[Any]) -> None:
-    state = stack.pop()
-    if type(stack[-1]) is Instance:  # otherwise a state dict receiving its `_metadata`
-        stack[-1].state = state
 
 
 def _signed(number: int) -> int:
@@ -214,7 +232,7 @@ _TABLE: dict[bytes, tuple[str, int, Any]] = {
     pickle.REDUCE: ("stack", 0, _call),
     pickle.NEWOBJ: ("stack", 0, _call),
     pickle.NEWOBJ_EX: ("stack", 0, _call_with_keywords),
-    pickle.BUILD: ("stack", 0, _build),
+    pickle.BUILD: ("build", 0, None),
     pickle.BINPERSID: ("stack", 0, lambda stack: stack.append(Instance("persistent_id", stack.pop()))),
     pickle.STACK_GLOBAL: ("stack", 0, lambda stack: stack.append(Global(".".join(_take(stack, 2))[:256]))),
     pickle.GLOBAL: ("global", 0, None),

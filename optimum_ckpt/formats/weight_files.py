@@ -15,6 +15,7 @@ from .torch_writer import torch_bytes
 
 CONFIG_NAME = "config.json"
 ADAPTER_CONFIG_NAME = "adapter_config.json"
+GGUF_EXTENSION = ".gguf"
 
 
 @dataclass(frozen=True)
