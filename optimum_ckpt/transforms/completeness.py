@@ -17,7 +17,7 @@ MOST_REPORTED = 1000
 
 
 def check_complete(model: Model) -> Model:
-    if model.config is None:
+    if not model.is_transformers:
         return model
     family = family_of(model)
     _check_layers(model, exact=family is not None)

@@ -1,7 +1,11 @@
 """Tied embeddings: written once, as `save_pretrained` does, with a config that agrees."""
 
+from collections.abc import Callable
+
 from ..core.compare import identical
 from ..core.model import Model
+from ..core.tensors import LazyTensor
+from .architectures import FAMILIES
 
 # A head, and the names that its embedding has in decoder-only families.
 TIED_NAMES = {
@@ -27,19 +31,30 @@ def head_and_embedding(model: Model) -> tuple[str, str] | None:
     return pairs[0] if pairs and not model.setting("is_encoder_decoder") else None
 
 
-def settle_ties(model: Model) -> Model:
-    if model.config is None or (pair := head_and_embedding(model)) is None or pair[0] not in model.tensors:
-        return model
-    head, embedding = pair
+def settle_ties(model: Model, same: Callable[[LazyTensor, LazyTensor], bool] = identical) -> Model:
     # transformers 4 leaves the flag out when it is true, whatever the family.
-    if model.setting("tie_word_embeddings") is False:
+    if not model.is_transformers or model.setting("tie_word_embeddings") is False:
         return model
-    if not identical(model.tensors[head], model.tensors[embedding]):
+    if (pair := head_and_embedding(model)) is None:
+        return _restore_embedding(model)
+    head, embedding = pair
+    if head not in model.tensors:
+        return model
+    if not same(model.tensors[head], model.tensors[embedding]):
         if is_tied(model):
             model = model.noting(f"{head} differs from {embedding}, so both are kept and the config is untied.")
         return _with_flag(model, False)
     model = model if is_tied(model) else _with_flag(model, True)
     return model.with_tensors({name: tensor for name, tensor in model.tensors.items() if name != head})
+
+
+def _restore_embedding(model: Model) -> Model:
+    """safetensors' `save_model` keeps one name of a tied pair, and it may be the head's."""
+    family = FAMILIES.get(model.setting("model_type"))
+    if family is None or not is_tied(model) or family.head not in model.tensors:
+        return model
+    embedding = next(name for name in TIED_NAMES[family.head] if name.startswith(family.prefix))
+    return model.with_tensors({embedding if name == family.head else name: t for name, t in model.tensors.items()})
 
 
 def _with_flag(model: Model, tied: bool) -> Model:

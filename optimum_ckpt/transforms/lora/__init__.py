@@ -1,0 +1,1 @@
+"""LoRA: adapters out of training checkpoints, and merged into their base."""
