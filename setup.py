@@ -21,6 +21,7 @@ setup(
         "huggingface_hub>=0.34",
         "numba>=0.60",
         "numpy>=1.26",
+        "omegaconf>=2.3",
         "optimum>=2.0",
         "rich>=13",
         "safetensors>=0.4.3",
@@ -30,7 +31,9 @@ setup(
     extras_require={
         "neuron": ["optimum-neuron"],
         "onebit": ["onebitllms", "triton"],  # onebitllms imports triton without declaring it
-        "dev": ["hypothesis", "mypy", "peft", "pytest", "pytest-xdist", "ruff"],
+        "gguf": ["gguf>=0.19"],
+        "ray": ["ray[train]"],
+        "dev": ["gguf>=0.19", "hypothesis", "mypy", "peft", "pytest", "pytest-xdist", "ruff", "sentencepiece"],
     },
     classifiers=[
         "Intended Audience :: Developers",

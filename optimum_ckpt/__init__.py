@@ -8,6 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .api.convert import consolidate, convert_to_bf16, quantize, quantize_to_1bit
+    from .api.export import Release, export
+    from .api.inspection import Inspection, inspect_checkpoint
+    from .api.verify import Verification, verify
     from .api.writing import Conversion
     from .core.errors import (
         CheckpointError,
@@ -16,10 +19,17 @@ if TYPE_CHECKING:
         OptionError,
         OutputError,
         UnsupportedCheckpointError,
+        UploadError,
     )
+    from .training.checkpoint import HuggingFaceCheckpoint
+    from .training.export_callback import BitNetCallback, ExportCallback
+    from .training.lisa import DynamicLayerActivationCallback
 
 _MODULES = {
     ".api.convert": ("consolidate", "convert_to_bf16", "quantize", "quantize_to_1bit"),
+    ".api.export": ("Release", "export"),
+    ".api.inspection": ("Inspection", "inspect_checkpoint"),
+    ".api.verify": ("Verification", "verify"),
     ".api.writing": ("Conversion",),
     ".core.errors": (
         "CheckpointError",
@@ -28,7 +38,11 @@ _MODULES = {
         "OptionError",
         "OutputError",
         "UnsupportedCheckpointError",
+        "UploadError",
     ),
+    ".training.checkpoint": ("HuggingFaceCheckpoint",),
+    ".training.export_callback": ("BitNetCallback", "ExportCallback"),
+    ".training.lisa": ("DynamicLayerActivationCallback",),
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 __all__ = sorted(_HOMES)

@@ -1,16 +1,17 @@
 """The options that the writing calls share, and their checking."""
 
+import math
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from difflib import get_close_matches
-from typing import Any
+from typing import Any, TypeVar
 
 from ..core.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from ..core.errors import OptionError
 from ..execution.threads import default_workers
-from ..formats.weight_files import WEIGHT_FORMATS, WeightFormat
+from ..formats.weight_files import WEIGHT_FORMATS
 
 Place = str | os.PathLike[str]
 
@@ -19,18 +20,51 @@ DTYPE_SPELLINGS = {
     **dict.fromkeys(("bfloat16", "bf16"), BFLOAT16),
     **dict.fromkeys(("float16", "fp16", "f16", "half"), FLOAT16),
 }
+FORMATS = (*WEIGHT_FORMATS, "gguf")
 MAX_WORKERS = 256
+
+AnyOptions = TypeVar("AnyOptions", bound="Options")
+
+# Values come from YAML too, where a quoted "false" would otherwise count as true.
+_FLAG = "true or false", lambda value: type(value) is bool
+KINDS: dict[object, tuple[str, Callable[[Any], bool]]] = {
+    bool: _FLAG,
+    bool | None: _FLAG,
+    int | None: ("a whole number above zero", lambda value: type(value) is int and value > 0),
+    float | None: ("a number above zero", lambda value: type(value) in (int, float) and 0 < value < math.inf),
+    str | None: ("a name", lambda value: isinstance(value, str)),
+    Place | None: ("a path", lambda value: isinstance(value, str | os.PathLike)),
+    Sequence[str]: ("a list of names", lambda value: isinstance(value, Sequence) and {*map(type, value)} <= {str}),
+    Mapping[str, Any] | None: ("a mapping", lambda value: isinstance(value, Mapping)),
+}
+
+
+def require_known(given: Iterable[str], known: Sequence[str], prefix: str = "") -> None:
+    for name in given:
+        if name not in known:
+            nearest = get_close_matches(str(name).lower(), known, n=1, cutoff=0.5)
+            advice = f"Did you mean {prefix + nearest[0]!r}?" if nearest else f"The options are {', '.join(known)}."
+            raise OptionError(f"There is no option {prefix + str(name)!r}. {advice}")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """The keyword arguments of `consolidate` and `quantize`. Each is also a command-line option."""
+    """The API's keyword arguments. Each is also a command-line option, and docs/commands.md describes them."""
 
-    format: str = "safetensors"
-    dtype: Any = None  # a name or a torch dtype
     config: Place | None = None
+    weights: str | None = None
+    base_model: Place | None = None
+    merge_lora: bool | None = None
+    lora_alpha: float | None = None
+    adapter: str | None = None
+
     scheme: str | None = None
     ignore: Sequence[str] = ()
+    group_size: int | None = None
+    pre_tokenizer: str | None = None
+
+    format: str | None = None
+    dtype: Any = None  # a name or a torch dtype
     max_shard_size: int | str = "5GB"
     workers: int | None = None
     overwrite: bool = False
@@ -38,20 +72,19 @@ class Options:
     progress: Callable[[int, int], None] | None = None  # receives the bytes done and the bytes in all
 
     @classmethod
-    def parse(cls, given: Mapping[str, Any]) -> "Options":
-        known = [field.name for field in fields(cls)]
-        for name in given.keys() - known:
-            nearest = get_close_matches(name, known, n=1)
-            raise OptionError(f"There is no option {name!r}." + (f" Did you mean {nearest[0]!r}?" if nearest else ""))
-        options = cls(**given)
-        _ = options.weight_format, options.target_dtype, options.max_shard_bytes, options.worker_count  # fail early
-        return options
+    def parse(cls: type[AnyOptions], given: Mapping[str, Any]) -> AnyOptions:
+        require_known(given, [field.name for field in fields(cls)])
+        return cls(**{name: value for name, value in given.items() if value is not None})
 
-    @property
-    def weight_format(self) -> WeightFormat:
-        if (name := str(self.format).lower()) not in WEIGHT_FORMATS:
-            raise OptionError(f"There is no format {self.format!r}. The formats are {', '.join(WEIGHT_FORMATS)}.")
-        return WEIGHT_FORMATS[name]
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            kind, is_valid = KINDS.get(field.type, ("", lambda _: True))
+            if value is not None and not is_valid(value):
+                raise OptionError(f"--{field.name.replace('_', '-')} must be {kind}, not {value!r}.")
+        if self.format is not None and self.format.lower() not in FORMATS:
+            raise OptionError(f"There is no format {self.format!r}. The formats are {', '.join(FORMATS)}.")
+        _ = self.target_dtype, self.max_shard_bytes, self.worker_count  # they check their own
 
     @property
     def target_dtype(self) -> DType | None:
@@ -63,7 +96,7 @@ class Options:
 
     @property
     def ignored(self) -> Sequence[str]:
-        return [self.ignore] if isinstance(self.ignore, str) else self.ignore or ()
+        return [self.ignore] if isinstance(self.ignore, str) else self.ignore
 
     @property
     def max_shard_bytes(self) -> int:
@@ -75,6 +108,6 @@ class Options:
 
     @property
     def worker_count(self) -> int:
-        if self.workers is not None and (type(self.workers) is not int or not 1 <= self.workers <= MAX_WORKERS):
+        if self.workers and self.workers > MAX_WORKERS:
             raise OptionError(f"--workers must be a number from 1 to {MAX_WORKERS}, not {self.workers!r}.")
         return self.workers or default_workers()

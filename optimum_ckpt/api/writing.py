@@ -1,17 +1,17 @@
 """The last step of every conversion, and its result."""
 
 import time
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..core.errors import OutputError
 from ..core.files import files_of
-from ..core.model import Checkpoint, Model
+from ..core.model import Checkpoint
 from ..execution.destination import fit
-from ..execution.plan import Plan, plan_adapter, plan_model
 from ..execution.run import run
-from .opening import replica_notes
+from ..formats.weight_files import GGUF_EXTENSION
 from .options import Options
+from .rendering import Rendering
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Conversion:
     source_format: str
     parallelism: dict[str, int]
     output: Path
-    adapters: list[str]  # the adapters that were written; empty for a plain model
+    adapters: list[str]  # the adapters that were written; empty for a full model
     scheme: str | None
     dtype: str | None
     tensors: int
@@ -38,50 +38,35 @@ class Conversion:
     __str__ = __fspath__
 
 
-@dataclass(frozen=True)
-class Job:
-    source: Path
-    checkpoint: Checkpoint
-    options: Options
-    started: float
-
-    def write(self, model: Model, adapters: Mapping[str, Model], output: Path, scheme: str | None = None) -> Conversion:
-        options, weights = self.options, self.options.weight_format
-        plan = plan_model(model, weights, options.max_shard_bytes) if model.tensors else Plan(model.files)
-        for name, adapter in adapters.items():
-            plan |= plan_adapter(adapter, name, weights)
-
-        read = [self.checkpoint.model, *self.checkpoint.adapters.values(), model]
-        sources = files_of(tensor for each in read for tensor in each.tensors.values())
-        destination = fit(plan, output, sources=sources, overwrite=options.overwrite)
-        notes = [*model.notes, *(note for adapter in adapters.values() for note in adapter.notes)]
-        notes += replica_notes(self.checkpoint) + _missing_notes(model) + destination.notes
-        if not options.dry_run:
-            run(destination, options.worker_count, options.progress)
-
-        written = [each for each in (model, *adapters.values()) if each.tensors]
-        return Conversion(
-            source=self.source,
-            source_format=self.checkpoint.format,
-            parallelism=dict(self.checkpoint.parallelism),
-            output=output,
-            adapters=list(adapters),
-            scheme=scheme,
-            dtype=written[0].dtype.name if written[0].dtype else None,
-            tensors=sum(len(each.tensors) for each in written),
-            bytes=sum(content.nbytes for content in destination.files.values()),
-            files=sorted(destination.files),
-            notes=notes,
-            seconds=round(time.perf_counter() - self.started, 3),
-            dry_run=options.dry_run,
-        )
+def require_apart(rendering: Rendering, source: Path, checkpoint: Checkpoint) -> None:
+    """For outputs whose config describes other weights than the checkpoint's. A GGUF file carries its own."""
+    is_single_file = len(rendering.plan.files) == 1 and rendering.plan.entry_points[0].endswith(GGUF_EXTENSION)
+    if not is_single_file and rendering.folder.resolve() in (source.resolve(), (checkpoint.folder or source).resolve()):
+        raise OutputError(f"This output cannot share {rendering.folder} with its source. Give another OUTPUT.")
 
 
-def _missing_notes(model: Model) -> list[str]:
-    if not model.tensors:
-        return []
-    if model.config is None:
-        return ["No config.json was found, so the output will not load yet. --config PATH_OR_ID supplies one."]
-    if model.setting("vocab_size") and not any("token" in name or "vocab" in name for name in model.files):
-        return ["No tokenizer was found. --config PATH_OR_ID supplies one."]
-    return []
+def write(rendering: Rendering, source: Path, checkpoint: Checkpoint, options: Options, started: float) -> Conversion:
+    model, adapters = rendering.contents.model, rendering.contents.adapters
+    read = [checkpoint.model, *checkpoint.adapters.values(), model]
+    sources = files_of(tensor for each in read for tensor in each.tensors.values())
+    destination = fit(rendering.plan, rendering.folder, sources=sources, overwrite=options.overwrite)
+    if not options.dry_run:
+        run(destination, options.worker_count, options.progress)
+
+    written = [each for each in (model, *adapters.values()) if each.tensors]
+    entry_point = rendering.folder / rendering.plan.entry_points[0]
+    return Conversion(
+        source=source,
+        source_format=checkpoint.format,
+        parallelism=dict(checkpoint.parallelism),
+        output=entry_point if entry_point.suffix.lower() == GGUF_EXTENSION else rendering.folder,
+        adapters=list(adapters),
+        scheme=rendering.scheme,
+        dtype=written[0].dtype.name if written[0].dtype else None,
+        tensors=sum(len(each.tensors) for each in written),
+        bytes=sum(content.nbytes for content in destination.files.values()),
+        files=sorted(destination.names),
+        notes=[*dict.fromkeys(note for each in (model, *adapters.values()) for note in each.notes), *destination.notes],
+        seconds=round(time.perf_counter() - started, 3),
+        dry_run=options.dry_run,
+    )

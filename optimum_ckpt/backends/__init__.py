@@ -1,26 +1,48 @@
 """Backends recognise a checkpoint and describe it as lazy tensors. They read metadata and move no weights."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
-from ..core.errors import CheckpointNotFoundError, parsing, some
+from ..core.errors import CheckpointNotFoundError, DamagedCheckpointError, parsing, some
 from ..core.model import Checkpoint
-from . import huggingface, neuron
+from . import huggingface, neuron, single_file
+from .gpu import dcp, dcp_safetensors, deepspeed, dtensor, megatron
 from .hints import Hints
+from .steps import list_steps
 
 # A backend returns None for a path that is not in its format. Shards come first: the plain weights that may lie
 # beside them are an earlier consolidation or a rounded copy.
-BACKENDS: tuple[Callable[[Path, Hints], Checkpoint | None], ...] = (
-    neuron.read,
-    huggingface.read,
-)
+BACKENDS: dict[str, Callable[[Path, Hints], Checkpoint | None]] = {
+    "neuron": neuron.read,
+    "megatron": megatron.read,
+    "dcp": dcp.read,
+    "dcp-safetensors": dcp_safetensors.read,
+    "deepspeed": deepspeed.read,
+    "dtensor": dtensor.read,
+    "huggingface": huggingface.read,
+    "file": single_file.read,
+}
+RAY_INNER_NAMES = ("checkpoint", "checkpoint.ckpt")  # where Ray Train's callbacks put what the trainer saved
 
 
 def read_checkpoint(path: Path, hints: Hints) -> Checkpoint:
-    with parsing(path):
-        for backend in BACKENDS:
-            if (checkpoint := backend(path, hints)) is not None:
+    inner = [path / name for name in RAY_INNER_NAMES if path.is_dir() and (path / name).exists()]
+    for place, known in ((path, hints), *((place, replace(hints, outer=(path, *hints.outer))) for place in inner)):
+        for name, backend in BACKENDS.items():
+            try:
+                with parsing(place):
+                    checkpoint = backend(place, known)
+            except DamagedCheckpointError as error:
+                error.format = name
+                raise
+            if checkpoint is not None:
                 return checkpoint
-        inner = sorted(entry.name for entry in path.iterdir() if entry.is_dir()) if path.is_dir() else []
-    advice = f" Did you mean one of its folders ({some(inner)})?" if inner else ""
-    raise CheckpointNotFoundError(f"{path} holds no checkpoint in a format that optimum-ckpt reads.{advice}")
+    raise CheckpointNotFoundError(f"{path} holds no checkpoint in a format that optimum-ckpt reads.{_advice(path)}")
+
+
+def _advice(path: Path) -> str:
+    if steps := list_steps(path):
+        return f" It is a run: name a step, such as {steps[-1].path.name}, or let `ckpt export` choose."
+    folders = sorted(entry.name for entry in path.glob("[!.]*") if entry.is_dir())
+    return f" Did you mean one of its folders ({some(folders)})?" if folders else ""

@@ -24,16 +24,16 @@ def is_hub_id(place: str | os.PathLike[str]) -> bool:
     return isinstance(place, str) and bool(HUB_ID.fullmatch(place)) and not os.path.lexists(place.partition("/")[0])
 
 
-def locate(place: str | os.PathLike[str], *, weights: bool = True) -> Path:
+def locate(place: str | os.PathLike[str], *, weights: bool = True, revision: str | None = None) -> Path:
     if is_hub_id(place):
-        return _download(str(place), weights)
+        return _download(str(place), weights, revision)
     path = local_path(place)
     if not os.fspath(place) or not os.path.exists(path):  # noqa: PTH110 (pathlib's raises without permission)
         raise CheckpointNotFoundError(f"{os.fspath(place) or 'The empty path'} does not exist, or cannot be read.")
     return path
 
 
-def _download(repository: str, weights: bool) -> Path:
+def _download(repository: str, weights: bool, revision: str | None) -> Path:
     from huggingface_hub import snapshot_download
 
     # A repository may hold the same model several times over, so stop at the first format that is there.
@@ -43,7 +43,7 @@ def _download(repository: str, weights: bool) -> Path:
     ]
     try:
         for patterns in choices if weights else [[]]:
-            folder = Path(snapshot_download(repository, allow_patterns=[*DESCRIPTIONS, *patterns]))
+            folder = Path(snapshot_download(repository, revision=revision, allow_patterns=[*DESCRIPTIONS, *patterns]))
             if any(fnmatch(file.name, pattern) for file in folder.glob("*") for pattern in patterns):
                 break
     except Exception as error:  # the client's errors share no base across its versions

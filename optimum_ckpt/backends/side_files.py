@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 from ..core.files import Storage
-from ..core.model import Config
+from ..core.model import Config, Tensors
 from ..core.tensors import LazyTensor
 from ..formats.json_file import read_json
 
@@ -42,7 +43,7 @@ def find_side_files(folders: Sequence[Path], config: Config | None) -> tuple[dic
     for patterns in GROUPS:
         for folder in folders:
             paths = [path for pattern in patterns for path in sorted(folder.glob(pattern)) if _is_visible_file(path)]
-            if paths:
+            if any("chat_template" not in str(path.relative_to(folder)) for path in paths):
                 found |= {path.relative_to(folder).as_posix(): path for path in paths}
                 break
 
@@ -62,6 +63,16 @@ def find_side_files(folders: Sequence[Path], config: Config | None) -> tuple[dic
     for name in [name for name, path in found.items() if _is_foreign_link(path)]:
         notes.append(f"Left out {name}: it is a link to an unrelated file, {found.pop(name).resolve().name}.")
     return {name: Storage.of_file(path).as_bytes() for name, path in found.items()}, notes
+
+
+def overlay(base: Tensors, own: Tensors) -> Tensors:
+    """The base model's side files, with each group that an adapter saved replaced by the adapter's."""
+
+    def within(patterns: Sequence[str], files: Tensors) -> set[str]:
+        return {name for name in files for pattern in patterns if fnmatchcase(name, pattern)}
+
+    replaced = {name for patterns in GROUPS if within(patterns, own) for name in within(patterns, base)}
+    return {**{name: content for name, content in base.items() if name not in replaced}, **own}
 
 
 def _is_visible_file(path: Path) -> bool:

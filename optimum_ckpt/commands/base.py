@@ -5,15 +5,22 @@ import signal
 import sys
 from abc import abstractmethod
 from argparse import SUPPRESS, ArgumentParser, RawDescriptionHelpFormatter
+from functools import partial
 from inspect import cleandoc
 from typing import Any
 
 from optimum.commands.base import BaseOptimumCLICommand
 
 from ..core.errors import CheckpointError
-from .terminal import say
+from .terminal import print_json, say
 
 INTERRUPTED = 130
+
+
+def _parse_intermixed(parser: ArgumentParser, *args: Any) -> Any:
+    """Lets OUTPUT and key=value words follow options, which argparse does not offer for a subcommand."""
+    del parser.parse_known_args
+    return parser.parse_known_intermixed_args(*args)
 
 
 class Command(BaseOptimumCLICommand):
@@ -26,6 +33,7 @@ class Command(BaseOptimumCLICommand):
         parser.epilog = f"examples:{example}"
         parser.formatter_class = RawDescriptionHelpFormatter
         parser.argument_default = SUPPRESS
+        parser.parse_known_args = partial(_parse_intermixed, parser)  # type: ignore[method-assign]
         cls.add_arguments(parser)
         group = parser.add_argument_group("reporting")
         group.add_argument("--json", action="store_true", default=False, help="print the result as JSON")
@@ -39,6 +47,16 @@ class Command(BaseOptimumCLICommand):
     @abstractmethod
     def execute(self, **arguments: Any) -> None: ...
 
+    @abstractmethod
+    def show(self, result: Any) -> None:
+        """Prints the result for a person."""
+
+    def report(self, result: Any) -> None:
+        if self.args.json:
+            print_json(result)
+        elif not self.args.quiet:
+            self.show(result)
+
     def run(self) -> None:
         # NumPy would start a spinning thread per core; our own workers are the parallelism.
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -50,6 +68,9 @@ class Command(BaseOptimumCLICommand):
             if self.args.traceback:
                 raise
             say(f"error: {error}", sys.stderr)
+            sys.exit(1)
+        except BrokenPipeError:  # as under `| head`
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             sys.exit(1)
         except KeyboardInterrupt:
             say("interrupted: no partial output was left.", sys.stderr)

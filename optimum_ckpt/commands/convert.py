@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 import optimum_ckpt
 
-from .arguments import add_quantizing_options, add_reading_options, add_writing_options
+from .arguments import add_lora_options, add_quantizing_options, add_reading_options, add_writing_options
 from .base import Command
-from .terminal import format_bytes, format_layout, print_json, progress_display, say
+from .terminal import format_bytes, format_layout, progress_display, say
 
 if TYPE_CHECKING:
     from ..api.writing import Conversion
@@ -19,11 +19,11 @@ class WritingCommand(Command):
     def execute(self, **arguments: Any) -> None:
         with progress_display(self.args.quiet) as progress:
             result = getattr(optimum_ckpt, self.CALL)(**arguments, progress=progress)
-        if self.args.json:
-            print_json(result)
-        elif not self.args.quiet:
-            for line in summary(result):
-                say(line)
+        self.report(result)
+
+    def show(self, result: "Conversion") -> None:
+        for line in summary(result):
+            say(line)
 
 
 class ConsolidateCommand(WritingCommand):
@@ -41,6 +41,7 @@ class ConsolidateCommand(WritingCommand):
         parser.add_argument("source", metavar="SOURCE", help="a checkpoint folder or file, or a Hub id")
         parser.add_argument("output", metavar="OUTPUT", nargs="?", default=None, help="default: the checkpoint folder")
         add_reading_options(parser)
+        add_lora_options(parser, merges=False)
         add_writing_options(parser)
 
 
@@ -59,6 +60,7 @@ class NeuronConsolidateCommand(WritingCommand):
         parser.add_argument("source", metavar="CHECKPOINT_DIR", help="the checkpoint folder, or its shards/")
         parser.add_argument("output", metavar="OUTPUT_DIR", nargs="?", default=None, help="default: CHECKPOINT_DIR")
         add_reading_options(parser)
+        add_lora_options(parser, merges=False)
         add_writing_options(parser, ask_to_overwrite=False)
 
 
@@ -67,6 +69,8 @@ class QuantizeCommand(WritingCommand):
 
     Examples:
       optimum-cli ckpt quantize run/checkpoint-500 model-1bit --scheme bitnet
+      optimum-cli ckpt quantize run/checkpoint-500 model-int4 --scheme w4a16 --ignore 'layers.0'
+      optimum-cli ckpt quantize run/checkpoint-500 model.gguf --scheme q8_0
     """
 
     CALL = "quantize"
@@ -77,6 +81,7 @@ class QuantizeCommand(WritingCommand):
         parser.add_argument("output", metavar="OUTPUT", nargs="?", default=None, help="default: SOURCE-quantized")
         add_quantizing_options(parser)
         add_reading_options(parser)
+        add_lora_options(parser, merges=True)
         add_writing_options(parser)
 
 
@@ -85,9 +90,12 @@ def summary(result: "Conversion") -> list[str]:
     kind = f"{result.scheme or result.dtype or ''} model".strip()
     if result.adapters:
         kind = f"LoRA adapter ({', '.join(result.adapters)}), not a full model"
+    if steps := getattr(result, "averaged_steps", None):
+        kind += f", the mean of steps {', '.join(map(str, steps))}"
     verb, took = ("Would write", "") if result.dry_run else ("Wrote", f" in {result.seconds:.1f} s")
     return [
         f"Read {result.source}: {result.source_format} checkpoint{layout}",
         f"{verb} {result.output}: {kind}, {result.tensors:,} tensors, {format_bytes(result.bytes)}{took}",
         *(f"  - {note}" for note in result.notes),
+        *([f"Uploaded to {url}"] if (url := getattr(result, "url", None)) else []),
     ]

@@ -5,6 +5,9 @@ from importlib.util import find_spec
 from optimum.commands.base import BaseOptimumCLICommand, CommandInfo
 
 from .convert import ConsolidateCommand, NeuronConsolidateCommand, QuantizeCommand
+from .export import ExportCommand
+from .inspect import InspectCommand
+from .verify import VerifyCommand
 
 NEURON_CONSOLIDATE = CommandInfo("consolidate", "Join Neuron shards into a loadable model.", NeuronConsolidateCommand)
 
@@ -14,6 +17,9 @@ class CkptCommand(BaseOptimumCLICommand):
     SUBCOMMANDS = (
         CommandInfo("consolidate", "Join any checkpoint into a loadable model.", ConsolidateCommand),
         CommandInfo("quantize", "Quantize any checkpoint in one pass.", QuantizeCommand),
+        CommandInfo("export", "Turn a step of a run into a release.", ExportCommand),
+        CommandInfo("inspect", "Describe a checkpoint, or list a run's steps.", InspectCommand),
+        CommandInfo("verify", "Check a model, alone or against its source.", VerifyCommand),
     )
 
 

@@ -3,12 +3,14 @@
 import json
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from typing import Any, TextIO
 
 LOG_INTERVAL_SECONDS = 10
+BAR_WIDTH = 40
+UNWRAPPED_WIDTH = 10_000
 
 
 def printable(text: str) -> str:
@@ -17,13 +19,47 @@ def printable(text: str) -> str:
 
 
 def say(line: str, stream: TextIO | None = None) -> None:
-    stream = stream or sys.stdout
+    _print(printable(line), stream or sys.stdout)
+
+
+def _print(text: str, stream: TextIO) -> None:
     encoding = stream.encoding or "utf-8"
-    print(printable(line).encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+    print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
 
 
 def print_json(result: Any) -> None:
     print(json.dumps(asdict(result), indent=2, default=str))
+
+
+@dataclass(frozen=True)
+class Bar:
+    """A table cell that is filled so far."""
+
+    fraction: float
+
+
+def print_table(rows: Sequence[Sequence[str | Bar]], header: Sequence[str] = ()) -> None:
+    from rich.console import Console
+    from rich.progress_bar import ProgressBar
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    # In a pipe nothing is wrapped, so that each row can be found with grep.
+    console = Console(width=None if sys.stdout.isatty() else UNWRAPPED_WIDTH)
+    columns = [Column(Text(printable(name)), overflow="fold") for name in header or [""] * len(rows[0])]
+    table = Table(*columns, show_header=bool(header), box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(
+            *(
+                ProgressBar(1, cell.fraction, min(BAR_WIDTH, console.width // 4), finished_style="bar.complete")
+                if isinstance(cell, Bar)
+                else Text(printable(cell))
+                for cell in row
+            )
+        )
+    with console.capture() as captured:
+        console.print(table)
+    _print("\n".join(line.rstrip() for line in captured.get().splitlines()), sys.stdout)
 
 
 def format_bytes(count: float) -> str:
@@ -74,7 +110,7 @@ def _log_lines() -> Callable[[int, int], None]:
     def update(done: int, total: int) -> None:
         nonlocal last
         if (now := time.monotonic()) - last >= LOG_INTERVAL_SECONDS:
-            last, rate = now, done / (now - started)
+            last, rate = now, max(done, 1) / (now - started)
             amounts = f"{format_bytes(done)} of {format_bytes(total)}"
             say(f"{amounts}, {format_bytes(rate)}/s, {(total - done) / rate:.0f} s left", sys.stderr)
 

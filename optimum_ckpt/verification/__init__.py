@@ -1,0 +1,1 @@
+"""Checks that read every byte of a model: checksums, NaN, and the distance from another model."""
