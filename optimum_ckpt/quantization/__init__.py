@@ -1,17 +1,19 @@
 """Quantization schemes. Each is a function from a dense model to a quantized one."""
 
 from collections.abc import Callable
+from functools import partial
 
 from ..core.dtypes import FLOAT8_E4M3, INT8, UINT8
 from ..core.errors import OptionError, UnsupportedCheckpointError
 from ..core.model import Model
 from ..transforms.completeness import is_packed
-from . import bitnet
+from . import bitnet, compressed_tensors
 from .selection import Request
 
 SCHEMES: dict[str, Callable[[Model, Request], Model]] = {
     "bitnet": bitnet.pack,
     "bitnet-bf16": bitnet.ternarize,
+    **{name: partial(compressed_tensors.compress, scheme) for name, scheme in compressed_tensors.SCHEMES.items()},
 }
 
 
@@ -24,7 +26,7 @@ def choose_scheme(name: str | None, model: Model) -> str:
             f"Choose a --scheme: {schemes}. The config does not say that this is a BitNet model, "
             "and the bitnet schemes destroy one that was not trained for them."
         )
-    if (scheme := name.strip().lower().replace("bitnet_", "bitnet-")) not in SCHEMES:
+    if (scheme := name.strip().lower().replace("bitnet_", "bitnet-").replace("fp8_", "fp8-")) not in SCHEMES:
         raise OptionError(f"There is no scheme {name!r}. The schemes are {schemes}.")
     return scheme
 

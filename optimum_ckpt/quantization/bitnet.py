@@ -4,15 +4,14 @@ import re
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 
-from ..core.dtypes import BFLOAT16, FLOAT32, FLOATS
+from ..core.dtypes import BFLOAT16, FLOAT32
 from ..core.errors import UnsupportedCheckpointError, some
 from ..core.model import Model
-from ..core.numeric import finite
 from ..core.tensors import LazyTensor
 from ..transforms.completeness import is_online_bitnet
 from ..transforms.precision import cast_model, declare_dtype
 from ..transforms.ties import head_and_embedding
-from .selection import EXPERTS, Request, Role, matrices, noting_dense_share
+from .selection import EXPERTS, OUTSIDE_BLOCKS, Request, Role, endings, finite_tensors, matrices, noting_dense_share
 from .ternary import CODES_PER_BYTE, Ternary
 
 
@@ -27,12 +26,13 @@ def is_trained_ternary(model: Model) -> bool:
 def pack(model: Model, request: Request) -> Model:
     """The `bitnet` scheme: four weights to a byte, for transformers' BitLinear."""
     model, roles = _in_working_precision(model), matrices(model, request)
-    ternary = _ternary_modules(model, roles)
+    ternary = ternary_modules(model, roles)
     # transformers 5 fuses experts into one parameter, so packed ones would not load.
     packed = [m for m in ternary if roles[m] is Role.LINEAR and not _weight(model, m).shape[0] % CODES_PER_BYTE]
     # transformers 4 also skips any module whose name merely contains an entry of the list.
     while clashes := set(_containing(packed, listed := _not_converted(model, roles.keys() - set(packed)))):
         packed = [module for module in packed if module not in clashes]
+    listed += _other_spellings(model, listed, packed)
     _refuse_input_norms(model, kept=packed)
 
     # What cannot be packed was still ternary in training, and its latent weights mean nothing on their own.
@@ -55,7 +55,7 @@ def pack(model: Model, request: Request) -> Model:
 def ternarize(model: Model, request: Request) -> Model:
     """The `bitnet-bf16` scheme: a plain bfloat16 model whose linear weights take three values each."""
     model = _in_working_precision(model)
-    ternary = _ternary_modules(model, matrices(model, request))
+    ternary = ternary_modules(model, matrices(model, request))
     _refuse_input_norms(model, kept=())
     model = _replace_weights(noting_dense_share(model, ternary), (), ternary)
     return cast_model(model, BFLOAT16).without_settings("quantization_config")
@@ -78,7 +78,7 @@ def _weight(model: Model, module: str) -> LazyTensor:
     return model.tensors[f"{module}.weight"]
 
 
-def _ternary_modules(model: Model, roles: dict[str, Role]) -> list[str]:
+def ternary_modules(model: Model, roles: dict[str, Role]) -> list[str]:
     modules = [module for module, role in roles.items() if role is not Role.OTHER]
     if not is_online_bitnet(model):
         return modules
@@ -109,6 +109,12 @@ def _not_converted(model: Model, dense: Iterable[str]) -> list[str]:
     return sorted((entries | {"lm_head", head.removesuffix(".weight")}) - {embedding.removesuffix(".weight")})
 
 
+def _other_spellings(model: Model, listed: list[str], packed: list[str]) -> list[str]:
+    if not (shorter := endings(model, listed, packed, lambda ending, module: ending in module)):
+        return []
+    return [*(ending for ending in shorter if ending not in listed), OUTSIDE_BLOCKS]
+
+
 def _refuse_input_norms(model: Model, kept: Collection[str]) -> None:
     """With `use_rms_norm`, each BitLinear has a norm of its own, for which a plain linear layer has no place."""
     owners = {name.removesuffix(".rms_norm.weight") for name in model.tensors if name.endswith(".rms_norm.weight")}
@@ -117,10 +123,7 @@ def _refuse_input_norms(model: Model, kept: Collection[str]) -> None:
 
 
 def _replace_weights(model: Model, packed: Iterable[str], unpacked: Iterable[str]) -> Model:
-    tensors = {
-        name: finite(tensor, name) if tensor.dtype in FLOATS and not name.endswith("mask") else tensor
-        for name, tensor in model.tensors.items()
-    }
+    tensors = finite_tensors(model)
     for module in packed:
         weight = ternary_weight(model, module)
         tensors[f"{module}.weight"], tensors[f"{module}.weight_scale"] = weight.packed(), weight.scale()

@@ -5,14 +5,18 @@ matrix is quantized only if its name makes it a linear layer of a transformer bl
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from fnmatch import fnmatchcase
+from functools import cache
 
 from ..core.dtypes import FLOATS
 from ..core.errors import OptionError, UnsupportedCheckpointError
 from ..core.model import Model
+from ..core.numeric import finite
+from ..core.tensors import LazyTensor
+from ..transforms.architectures import FAMILIES
 
 LINEAR = re.compile(
     r"\w*_proj(_with_mqa)?|query_key_value|query|key|value|dense(_h_to_4h|_4h_to_h)?|fc(1|2|_in|_out)|c_attn|c_fc"
@@ -20,6 +24,8 @@ LINEAR = re.compile(
 )
 BLOCK = re.compile(r"(^|\.)(layers|layer|h|blocks|block)\.\d+\.")
 EXPERTS = re.compile(r"(.*\.experts)\.")
+STACK = re.compile(r"expert|moe\.|(in|out)put_linear")  # of a parameter that holds all of a layer's experts
+OUTSIDE_BLOCKS = r"(?!.*\.\d+\.).*"  # for loaders: a tied head is not stored, so it could have any name
 # Encoders for other modalities, and modules whose code reads `.weight` directly instead of calling the layer.
 OFF_LIMITS = re.compile(r"vision|visual|audio|image|speech|projector|connector|embed|router|mamba|mixer|linear_attn")
 CONV1D_FAMILIES = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp")  # [in, out], and no nn.Linear
@@ -49,11 +55,20 @@ def matrices(model: Model, request: Request) -> dict[str, Role]:
     ]
     roles = {module: _role(module, model) for module in modules}
     for pattern in request.ignore:
-        ignored = [module for module in (*modules, *HEADS) if _matches(module, pattern)]
+        ignored = [module for module in (*modules, *HEADS, *stacked_experts(model)) if matches(module, pattern)]
         if not ignored:
             raise OptionError(f"--ignore {pattern!r} matches no module. Modules have names like {modules[-1:]}.")
         roles |= {module: Role.OTHER for module in ignored if module in roles}
     return roles
+
+
+def stacked_experts(model: Model) -> list[str]:
+    """The parameters that still hold several experts each. They are no linear layers, so no loader replaces them."""
+    return [
+        name.removesuffix(".weight")
+        for name, tensor in model.tensors.items()
+        if len(tensor.shape) == 3 and min(tensor.shape) > 1 and BLOCK.search(name) and STACK.search(name)
+    ]
 
 
 def _role(module: str, model: Model) -> Role:
@@ -63,7 +78,7 @@ def _role(module: str, model: Model) -> Role:
     return Role.EXPERT if EXPERTS.match(module) else Role.LINEAR
 
 
-def _matches(module: str, pattern: str) -> bool:
+def matches(module: str, pattern: str) -> bool:
     """A pattern is `re:` and a regex, or a glob for any run of whole components of the module's path."""
     if not pattern.startswith("re:"):
         return fnmatchcase(f".{module}.", f"*.{pattern.removesuffix('.weight')}.*")
@@ -80,3 +95,32 @@ def noting_dense_share(model: Model, chosen: Sequence[str]) -> Model:
         raise UnsupportedCheckpointError(f"The model has no linear layer that can be quantized{reason}.")
     share = 1 - sum(model.tensors[f"{module}.weight"].nbytes for module in chosen) / model.nbytes
     return model.noting(f"Quantized {len(chosen)} linear layers; {share:.1%} of the source's bytes stayed dense.")
+
+
+def endings(
+    model: Model, dense: Iterable[str], chosen: Collection[str], covers: Callable[[str, str], bool]
+) -> list[str]:
+    """The shortest end of each dense module's path that `covers` no chosen module.
+
+    Loaders match the list against their own paths, and in many families those start differently from the stored names.
+    """
+    if model.setting("model_type") in FAMILIES:
+        return []
+
+    @cache
+    def is_free(ending: str) -> bool:
+        return not ending[0].isdigit() and not any(covers(ending, module) for module in chosen)
+
+    def shortest(module: str) -> str:
+        parts = module.split(".")
+        return next(filter(is_free, (".".join(parts[start:]) for start in reversed(range(len(parts))))), module)
+
+    return sorted(set(map(shortest, dense)))
+
+
+def finite_tensors(model: Model) -> dict[str, LazyTensor]:
+    """The model's tensors, refusing NaN and infinity when they are read. Masks may hold infinity."""
+    return {
+        name: finite(tensor, name) if tensor.dtype in FLOATS and not name.endswith("mask") else tensor
+        for name, tensor in model.tensors.items()
+    }
