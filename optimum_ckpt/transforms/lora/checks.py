@@ -11,10 +11,9 @@ from ...core.dtypes import FLOAT32, FLOATS
 from ...core.errors import DamagedCheckpointError, UnsupportedCheckpointError, some
 from ...core.model import Model, Tensors
 from ...core.numeric import cast
-from ...core.tensors import LazyTensor, walk
 from ..architectures import layer_count
 from ..completeness import LAYER, is_packed
-from .low_rank import Sum, Update
+from .low_rank import Update
 from .parts import Parts
 from .settings import Settings
 from .targets import Targets
@@ -78,7 +77,7 @@ def noting_effect(merged: Model, before: Tensors, changed: Tensors, updates: Map
         )
     if is_untrained:
         return merged.noting(f"Every LoRA product is zero, so the model differs from its base only in {some(names)}.")
-    if (share := _surviving_share([changed[name] for name in updates])) < LEAST_SURVIVING_SHARE:
+    if (share := _surviving_share(changed, updates)) < LEAST_SURVIVING_SHARE:
         return merged.noting(
             f"The update is so small that rounding undoes it in {1 - share:.0%} of the weights sampled. "
             "--dtype float32 keeps it."
@@ -91,12 +90,12 @@ def _is_zero(update: Update) -> bool:
     return not update.scale or any(not any(side.read(box).any() for box in side.pieces()) for side in factors)
 
 
-def _surviving_share(weights: list[LazyTensor]) -> float:
-    """Of the values that the update moves in float32, those that it still moves after rounding."""
+def _surviving_share(weights: Tensors, updates: Mapping[str, list[Update]]) -> float:
+    """Of the values that an update of this size moves in float32, those that it still moves after rounding."""
     moved = kept = 0
-    for node in walk(weights[:: -(-len(weights) // SAMPLED_WEIGHTS)]):
-        if isinstance(node, Sum) and node.dtype != FLOAT32:
-            box = next(boxes.split(boxes.whole(node.shape), SAMPLE_SIZE))
-            moved += np.count_nonzero(replace(node, dtype=FLOAT32).read(box) != cast(node.base, FLOAT32, "").read(box))
-            kept += np.count_nonzero(node.read(box) != cast(node.base, node.dtype, "The base").read(box))
+    for name in list(updates)[:: -(-len(updates) // SAMPLED_WEIGHTS)]:
+        weight, update = weights[name].chunk(len(updates[name]))[0], replace(updates[name][0], magnitude=None)
+        box = next(boxes.split(boxes.whole(weight.shape), SAMPLE_SIZE))
+        moved += np.count_nonzero(update.applied(weight, FLOAT32).read(box) != cast(weight, FLOAT32, name).read(box))
+        kept += np.count_nonzero(update.applied(weight, weight.dtype).read(box) != weight.read(box))
     return kept / moved if moved else 1.0

@@ -63,7 +63,7 @@ def misfit(name: str, adapted: Collection[int], actual: Collection[int]) -> Dama
 
 
 def with_prefix(base: Model, names: Collection[str]) -> Model:
-    """A base that was saved as a bare backbone, as GPT-2 was, moves under the prefix that the adapter's `names` have."""
+    """A base saved as a bare backbone, as GPT-2 was, moves under the prefix that the adapter's `names` have."""
     prefix, _, inner = next((name for name in names if not HEAD.match(name)), "").partition(".")
     if inner not in base.tensors or any(name.startswith((f"{prefix}.", "language_model.")) for name in base.tensors):
         return base
