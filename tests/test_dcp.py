@@ -2,19 +2,22 @@ import copy
 import json
 import pickle
 import shutil
+from contextlib import suppress
 
 import peft
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from hypothesis import given
+from hypothesis import strategies as st
 from torch.distributed.checkpoint._extension import StreamTransformExtension
 from torch.distributed.checkpoint.filesystem import SerializationFormat
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from optimum_ckpt import CheckpointNotFoundError, OptionError, UnsupportedCheckpointError, consolidate
+from optimum_ckpt import CheckpointError, CheckpointNotFoundError, OptionError, UnsupportedCheckpointError, consolidate
 from optimum_ckpt.backends import read_checkpoint
 from optimum_ckpt.backends.hints import Hints
 
@@ -236,6 +239,21 @@ def test_a_file_of_another_save(saved, copy_of):
     folder = copy_of("fsdp-tp")
     shutil.copy(saved / "per-rank-replicated/__3_0.distcp", folder)
     assert_refused(folder, "__3_0.distcp does not hold")
+
+
+def test_corrupt_metadata_is_refused_or_harmless_to_the_values(copy_of):
+    folder = copy_of("trainer") / "pytorch_model_fsdp_0"
+    original = (folder / ".metadata").read_bytes()
+    values = {tensor.read().tobytes() for tensor in read_checkpoint(folder, Hints()).model.tensors.values()}
+
+    @given(st.integers(0, len(original) - 1), st.binary(min_size=1, max_size=1))
+    def check(place, byte):
+        (folder / ".metadata").write_bytes(original[:place] + byte + original[place + 1 :])
+        with suppress(CheckpointError):
+            tensors = read_checkpoint(folder, Hints()).model.tensors
+            assert {tensor.read().tobytes() for tensor in tensors.values()} <= values
+
+    check()
 
 
 def test_paths_stay_inside(tmp_path):

@@ -97,6 +97,19 @@ def test_shapes_of_training_state(save, state, tmp_path, wrap):
     assert_gives(save(wrap(state)), state, tmp_path / "out")
 
 
+def test_parameters_with_attributes_other_dtypes_and_no_crc(save, tmp_path):
+    dtypes = (torch.float64, torch.int16, torch.int8, torch.bool, torch.float8_e5m2)
+    state = {f"a.{number}": torch.arange(4).to(dtype) for number, dtype in enumerate(dtypes)}
+    state["a.weight"] = torch.nn.Parameter(torch.ones(2))
+    state["a.weight"].is_sharded = False
+    torch.serialization.set_crc32_options(False)
+    try:
+        source = save(state)
+    finally:
+        torch.serialization.set_crc32_options(True)
+    assert_gives(source, state, tmp_path / "out")
+
+
 def test_a_folder_with_one_weights_file(save, tmp_path):
     model = save_tiny(tmp_path / "expected")
     folder = save(model.state_dict(), "pytorch_model_fsdp.bin").parent

@@ -15,7 +15,7 @@ Keys = tuple[str, ...]  # the way to a value through nested dicts and lists
 TOP_LEVEL = "."
 OPTIMIZER_STATE = re.compile(r"(^|\.)optim(izer)?s?(_\w+)?\.|\.exp_avg(_sq)?$")
 STATE_CONTAINER = re.compile(r"(\w+_)?(optim(izer)?|scheduler|scaler|rng|random_state|(data)?loader|loop)s?(_\w+|\d*)")
-STATE_VALUE = re.compile(r"(global_)?step|epoch|iteration|n_averaged|(\w+_)?rng(_\w+)?|(.*\.)?_extra_state")
+STATE_VALUE = re.compile(r"(global_)?step|epoch|iteration|n_averaged|(\w+_)?(loss|rng(_\w+)?)|(.*\.)?_extra_state")
 STEP_NAMES = ("global_step", "step", "iteration")
 MOST_LEVELS = 16  # of a name that a note spells out
 

@@ -67,7 +67,7 @@ def _weights_file_in(folder: Path) -> Path | None:
     paths = [path for path in sorted(folder.iterdir()) if WEIGHTS_NAME.fullmatch(path.name) and path.is_file()]
     paths = [path for path in paths if not STATE_STEM.fullmatch(path.stem)]
     paths = list({File.at(path).identity: path for path in paths}.values())  # last.ckpt is often a link
-    if len(paths) > 1 and len(paths := list(filter(_may_hold_weights, paths))) > 1:
+    if len(paths := list(filter(_may_hold_weights, paths))) > 1:
         raise CheckpointNotFoundError(
             f"{folder} holds several weight files ({some((path.name for path in paths), 8)}). Give one as SOURCE."
         )
