@@ -113,11 +113,14 @@ def _with_masters(tag: Tag) -> Weights:
 
     stale = [path.name for rank, path in sorted(tag.optimizer_files.items()) if rank >= ranks]
     notes = [f"Ignored {some(stale, 2)}, left by an earlier save with more than {ranks} ranks."] if stale else []
-    # In stage 1, and with nothing frozen, the key is there but says nothing about it.
-    is_partial = first.stage > 1 and state.get("frozen_param_shapes", {}) is None
-    if is_partial and not any("lora_" in name for name in trained):
+    if first.stage > 1 and _lacks_frozen(state) and not any("lora_" in name for name in trained):
         notes.append("This was saved with exclude_frozen_parameters, so any frozen weights are not in it.")
     return Weights(frozen | trained, {"ranks": ranks, "stage": first.stage}, notes)
+
+
+def _lacks_frozen(state: dict[str, Any]) -> bool:
+    """Whether `exclude_frozen_parameters` was on. Below stage 2, nothing records that."""
+    return state.get("frozen_param_shapes", {}) is None
 
 
 def _shapes(shapes: Mapping[str, Any]) -> zero.Shapes:
@@ -180,7 +183,7 @@ def _state_dict(tag: Tag, parameters: Tensors) -> tuple[Tensors, list[str]]:
             lost.append(name)
         else:
             tensors[name] = tensor
-    if lost:
+    if lost and not _lacks_frozen(state):
         raise DamagedCheckpointError(
             f"No file in {tag.folder} has the values of {some(lost)}: they were neither frozen nor in the optimizer."
         )

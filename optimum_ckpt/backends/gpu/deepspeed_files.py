@@ -89,7 +89,7 @@ class Tag:
             )
         model = open_archive(folder / min(models, key=_rank)[0])
         with parsing(model.file.path):
-            _require_whole_replicas(folder, model.root, any(int(match["mp"]) for match in models + optimizers))
+            _require_whole_replicas(folder, model.root)
         return Tag(folder, model, _by_rank(folder, models), _by_rank(folder, optimizers))
 
     @property
@@ -109,13 +109,13 @@ def refuse_experts(folder: Path, state: dict[str, Any]) -> None:
         raise UnsupportedCheckpointError(f"{folder} {MOE}")
 
 
-def _require_whole_replicas(folder: Path, state: dict[str, Any], has_model_ranks: bool) -> None:
+def _require_whole_replicas(folder: Path, state: dict[str, Any]) -> None:
+    """The file names may not tell, as when only the first model rank's files were kept."""
     refuse_experts(folder, state)
     degrees = state.get("checkpoint_parallel_dimensions") or {}
     if state["module"] is None or degrees.get("pp_degree", 1) > 1:
         raise UnsupportedCheckpointError(f"{folder} {PIPELINE}")
-    # Ulysses numbers its sequence-parallel ranks as model ranks too. Only the recorded degree tells the two apart.
-    if degrees.get("tp_degree", 2 if has_model_ranks else state.get("mp_world_size", 1)) > 1:
+    if max(degrees.get("tp_degree", 1), state.get("mp_world_size", 1)) > 1:
         raise UnsupportedCheckpointError(f"{folder} {TENSOR_PARALLEL}")
 
 
@@ -124,10 +124,13 @@ def _rank(match: re.Match[str]) -> int:
 
 
 def _by_rank(folder: Path, matches: Iterable[re.Match[str]]) -> dict[int, Path]:
-    files: dict[int, Path] = {}
+    firsts: dict[int, re.Match[str]] = {}
     for match in matches:
-        if (first := files.setdefault(_rank(match), folder / match[0])).name != match[0]:
+        first = firsts.setdefault(_rank(match), match)
+        if first["mp"] != match["mp"]:
+            raise UnsupportedCheckpointError(f"{folder} {TENSOR_PARALLEL}")
+        if first is not match:
             raise DamagedCheckpointError(
-                f"{folder} mixes two saves: it has both {first.name} and {match[0]}. Move the older files away."
+                f"{folder} mixes two saves: it has both {first[0]} and {match[0]}. Move the older files away."
             )
-    return files
+    return {rank: folder / match[0] for rank, match in firsts.items()}
