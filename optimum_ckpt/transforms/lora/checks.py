@@ -1,9 +1,7 @@
 """Refuses a merge that would look finished and be wrong: half an adapter, or one without effect."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
-
-import numpy as np
 
 from ...core import boxes
 from ...core.compare import identical
@@ -36,7 +34,7 @@ def require_dense(base: Model) -> None:
         )
 
 
-def require_whole(base: Model, parts: Parts, targets: Targets, settings: Settings) -> None:
+def require_whole(base: Model, parts: Parts, saved: Collection[str], targets: Targets, settings: Settings) -> None:
     """PEFT would load a lost layer or pipeline stage as untrained, with a warning."""
     adapted = {factors.module for factors in parts.factors}
     kinds = {(match[1], module[match.end() :]) for module in adapted if (match := LAYER.match(module))}
@@ -48,16 +46,23 @@ def require_whole(base: Model, parts: Parts, targets: Targets, settings: Setting
         if (module := f"{stack}.{number}.{inner}") not in adapted
         if targets.find(f"{module}.weight") and settings.is_target(module)
     ]
-    saved = {targets.find(name) for name in parts.trained}
-    entries = [f".{entry}." for entry in settings.get("modules_to_save", [])]
-    for entry in entries:
-        held = [name for name in base.tensors if entry in f".{name}"]
-        absent += held if saved.isdisjoint(held) else []
+    for entry in settings.get("modules_to_save", []):
+        held = [name for name in base.tensors if f".{entry}." in f".{name}"]
+        absent += [] if any(name in saved for name in held) else held
     if absent:
         raise DamagedCheckpointError(
             f"The adapter lacks {some(absent)}, which its config calls for. "
             "A shard is missing, or the base is another model."
         )
+
+
+def lost_bias_notes(parts: Parts, saved: Collection[str], targets: Targets, settings: Settings) -> list[str]:
+    """PEFT 0.17 trains the biases of `lora_only` and does not save them. No better merge is possible."""
+    biases = [targets.find(f"{factors.module}.bias") for factors in parts.factors]
+    lost = [name for name in biases if name and name not in saved]
+    if settings.get("bias", "none") == "none" or not lost:
+        return []
+    return [f"The adapter trained biases but does not hold {some(lost, 2)}, so the base's are used."]
 
 
 def noting_effect(merged: Model, before: Tensors, changed: Tensors, updates: Mapping[str, list[Update]]) -> Model:
@@ -96,6 +101,6 @@ def _surviving_share(weights: Tensors, updates: Mapping[str, list[Update]]) -> f
     for name in list(updates)[:: -(-len(updates) // SAMPLED_WEIGHTS)]:
         weight, update = weights[name].chunk(len(updates[name]))[0], replace(updates[name][0], magnitude=None)
         box = next(boxes.split(boxes.whole(weight.shape), SAMPLE_SIZE))
-        moved += np.count_nonzero(update.applied(weight, FLOAT32).read(box) != cast(weight, FLOAT32, name).read(box))
-        kept += np.count_nonzero(update.applied(weight, weight.dtype).read(box) != weight.read(box))
+        moved += (update.applied(weight, FLOAT32).read(box) != cast(weight, FLOAT32, name).read(box)).sum()
+        kept += (update.applied(weight, weight.dtype).read(box) != weight.read(box)).sum()
     return kept / moved if moved else 1.0

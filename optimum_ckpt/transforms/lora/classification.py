@@ -7,6 +7,7 @@ from ...core.model import Model
 from ...core.numeric import cast
 from .parts import Parts
 from .settings import Settings
+from .vocabulary import LANGUAGE_CLASS
 
 CLASS_SUFFIXES = {
     "SEQ_CLS": "ForSequenceClassification",
@@ -27,12 +28,13 @@ POOLED_FAMILIES = ("bert", "albert", "deberta", "deberta-v2", "ernie")  # in seq
 def with_task_head(base: Model, parts: Parts, settings: Settings) -> Model:
     head = {name: tensor for name, tensor in parts.trained.items() if TASK_HEAD.match(name)}
     last = next(filter(LABEL_LAYER.fullmatch, head), None)
-    if last is None or (last in base.tensors and base.tensors[last].shape == head[last].shape):
+    is_new = last not in base.tensors or any(map(LANGUAGE_CLASS.search, base.setting("architectures", [])))
+    if last is None or (not is_new and base.tensors[last].shape == head[last].shape):
         return base
 
     class_name = _class_name(base, settings, last)
     tensors, notes = dict(base.tensors), []
-    if last not in base.tensors:
+    if is_new:
         is_sequence = class_name.endswith(CLASS_SUFFIXES["SEQ_CLS"])
         if (
             is_sequence

@@ -8,7 +8,9 @@ from ...core import boxes
 from ...core.boxes import Box, Shape
 from ...core.computed import Computed, Reduction
 from ...core.dtypes import FLOAT32, DType
-from ...core.tensors import PIECE, LazyTensor
+from ...core.tensors import LazyTensor
+
+MOST_OF_A_FACTOR = 1 << 18  # elements held at once
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ class Sum(Computed):
 
         rows, columns = box
         rank = range(self.left.shape[1])
-        most = max(1, PIECE // len(rank))  # rows or columns at a time, so that no factor is held whole
+        most = max(1, MOST_OF_A_FACTOR // len(rank))  # rows or columns at a time
         if max(out.shape) <= most:
             left, right = self.left.read((rows, rank)), self.right.read((rank, columns))
             add_product(self.base.read(box), left, right, np.float32(self.scale), out)

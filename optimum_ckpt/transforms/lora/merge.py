@@ -11,7 +11,7 @@ from ...core.tensors import LazyTensor, concat
 from ..completeness import is_online_bitnet
 from ..experts import split_experts
 from ..precision import cast_model
-from .checks import noting_effect, require_dense, require_whole
+from .checks import lost_bias_notes, noting_effect, require_dense, require_whole
 from .classification import with_task_head
 from .low_rank import Update
 from .parts import Parts, sort_parts
@@ -40,19 +40,18 @@ def merge_adapter(base: Model, adapter: Model, dtype: DType | None = None) -> Mo
 
     sources = _saved_tensors(base, parts, targets, settings, partners, resizable)
     updates = Placer(base.with_tensors({**base.tensors, **sources}), targets, settings).updates(parts.factors)
-    require_whole(base, parts, targets, settings)
-    token_rows = _token_rows(parts, targets, settings, partners)
+    require_whole(base, parts, sources, targets, settings)
+    for name, (rows, indices) in _token_rows(parts, targets, settings, partners).items():
+        sources[name] = with_rows(sources.get(name, base.tensors[name]), rows, indices, name)
 
     unchanged = cast_model(base, dtype) if dtype else base
-    changed = {}
-    for name in dict.fromkeys((*updates, *sources, *token_rows)):
-        own_dtype = unchanged.tensors[name].dtype
-        changed[name] = _updated(sources.get(name, base.tensors[name]), updates.get(name, []), own_dtype, name)
-        if name in token_rows:
-            rows, indices = token_rows[name]
-            changed[name] = with_rows(changed[name], cast(rows, own_dtype, name), indices, name)
-
-    merged = unchanged.with_tensors({**unchanged.tensors, **changed}).noting(*settings.notes)
+    changed = {
+        name: _updated(sources.get(name, base.tensors[name]), updates.get(name, []), former.dtype, name)
+        for name, former in unchanged.tensors.items()
+        if name in updates or name in sources
+    }
+    merged = unchanged.with_tensors({**unchanged.tensors, **changed})
+    merged = merged.noting(*settings.notes, *lost_bias_notes(parts, sources, targets, settings))
     if vocabulary:
         merged = vocabulary.settle_tie(stored, vocabulary.settle_size(base, merged))
     before = {name: tensor for name, tensor in unchanged.tensors.items() if name in former_names or name in partners}

@@ -15,7 +15,8 @@ from .settings import Settings
 FACTOR = re.compile(r"(.+)\.(lora_[AB]\.weight|lora_B\.bias|lora_embedding_[AB]|lora_magnitude_vector)(?:\.weight)?")
 TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
 REPLACED_TOKEN_ROWS = ".token_adapter.trainable_tokens_original"  # PEFT's own copy, for undoing a merge
-TRAINED_WRAPPER = ".modules_to_save."
+# Saving biases or embeddings repeats tensors of `modules_to_save` under these names, at times with the adapter's.
+REPEATS = (re.compile(r"\.modules_to_save(?=\.)"), re.compile(r"\.modules_to_save\.[^.]+(?=\.)"))
 
 
 @dataclass(frozen=True)
@@ -61,8 +62,10 @@ def sort_parts(adapter: Model, settings: Settings) -> Parts:
             layers[match[1]][match[2]] = cast(tensor, FLOAT32, stored)
         elif name.endswith(TOKEN_ROWS):
             parts.token_rows[name.removesuffix(TOKEN_ROWS)] = tensor
-        elif TRAINED_WRAPPER in name or (plain == name and settings.is_saved_whole(name)):
-            parts.trained[name.replace(TRAINED_WRAPPER, ".")] = tensor
+        elif any(repeat.search(stored) and repeat.sub("", stored) in adapter.tensors for repeat in REPEATS):
+            continue
+        elif plain == name and settings.is_saved_whole(name):
+            parts.trained[name] = tensor
         elif not name.endswith(REPLACED_TOKEN_ROWS):
             parts.copies[plain] = tensor
     if not layers:

@@ -7,6 +7,7 @@ from collections.abc import Collection
 from ...core.errors import DamagedCheckpointError, UnsupportedCheckpointError
 from ...core.model import Model
 from ..names import renamed
+from ..ties import TIED_NAMES
 
 # Containers that transformers adds, drops or reorders on loading, above all in multimodal models.
 CONTAINERS = re.compile(r"(?<![^.])(model|language_model|vision_model)\.")
@@ -64,7 +65,10 @@ def misfit(name: str, adapted: Collection[int], actual: Collection[int]) -> Dama
 
 def with_prefix(base: Model, names: Collection[str]) -> Model:
     """A base saved as a bare backbone, as GPT-2 was, moves under the prefix that the adapter's `names` have."""
-    prefix, _, inner = next((name for name in names if not HEAD.match(name)), "").partition(".")
+    inner_names = [name for name in names if not HEAD.match(name)] or [
+        name for embeddings in TIED_NAMES.values() for name in embeddings if name.partition(".")[2] in base.tensors
+    ]
+    prefix, _, inner = next(iter(inner_names), "").partition(".")
     if inner not in base.tensors or any(name.startswith((f"{prefix}.", "language_model.")) for name in base.tensors):
         return base
     return renamed(base, lambda name: name if HEAD.match(name) else f"{prefix}.{name}")

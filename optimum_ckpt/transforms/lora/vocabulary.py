@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...core.compare import identical
+from ...core.dtypes import FLOAT32
 from ...core.errors import DamagedCheckpointError, UnsupportedCheckpointError, some
 from ...core.model import Model, Tensors
+from ...core.numeric import cast
 from ...core.tensors import LazyTensor, concat
 from ..ties import head_and_embedding
 from .settings import Settings
@@ -117,6 +119,7 @@ def with_rows(weight: LazyTensor, rows: LazyTensor, indices: list[int], name: st
             f"The adapter trains token {some(outside)}, but {name} has {weight.shape[0]} rows. "
             "Pass the resized model as --base-model."
         )
+    weight, rows = cast(weight, FLOAT32, name), cast(rows, FLOAT32, name)
     slices, done = [], 0
     for index, row in sorted({index: row for row, index in enumerate(indices)}.items()):
         slices += [weight.narrow(0, done, index - done), rows.narrow(0, row, 1)]
