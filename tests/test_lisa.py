@@ -6,9 +6,9 @@ import torch
 import transformers
 from torch import nn
 
+from optimum_ckpt import DynamicLayerActivationCallback as Lisa
 from optimum_ckpt import OptionError
 from optimum_ckpt.training.layers import find_layers
-from optimum_ckpt.training.lisa import DynamicLayerActivationCallback as Lisa
 from optimum_ckpt.training.ranks import ddp_wrappers
 
 from .support.models import tiny_model
@@ -62,6 +62,12 @@ def test_exactly_the_drawn_layers_and_the_rest_of_the_model_update(tmp_path, fam
     assert [drawn for drawn, _ in steps[::2]] == [drawn for drawn, _ in steps[1::2]]
     assert all(len(set(drawn)) == 2 for drawn, _ in steps)
     assert all(parameter.requires_grad for parameter in model.parameters())
+
+
+@pytest.mark.parametrize("optimizer", ["adamw_torch_fused", "adafactor", "adagrad", "rmsprop"])
+def test_other_optimizers_start_a_returning_layer_afresh(tmp_path, optimizer):
+    model = deep_model(depth=2)
+    assert_only_drawn_layers_change(train_watching(tmp_path, model, Lisa(1, 1), optim=optimizer), model)
 
 
 @pytest.mark.parametrize("reentrant", [True, False])

@@ -61,7 +61,7 @@ class DynamicLayerActivationCallback(TrainerCallback):
         # Freezing only starts here, so the optimizer has been built with every layer that may be drawn.
         _refuse_unsupported(args, model)
         self._drawable, self._wrappers = self._survey(model, optimizer), ddp_wrappers(model)
-        self._seed = from_first_rank(args.seed if self.seed is None else self.seed)
+        self._seed = from_first_rank(args, args.seed if self.seed is None else self.seed)
         _let_gradients_reach_layers(args, model)
         self._interval = None
         self.on_step_begin(args, state, control, optimizer)

@@ -28,10 +28,10 @@ def wait_for_all(args: Any) -> None:
         state.wait_for_everyone()
 
 
-def from_first_rank(value: Value) -> Value:
+def from_first_rank(args: Any, value: Value) -> Value:
     """The first rank's `value`. XLA cannot send objects, so there each rank keeps its own."""
     values = [value]
-    if torch.distributed.is_initialized() and torch.distributed.get_backend() != "xla":
+    if args.world_size > 1 and torch.distributed.is_initialized() and torch.distributed.get_backend() != "xla":
         torch.distributed.broadcast_object_list(values)
     return values[0]
 

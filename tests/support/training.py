@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import accelerate
 import torch
 import transformers
 
@@ -32,11 +33,24 @@ def make_trainer(folder, model, *callbacks, tokenizer=None, kind=transformers.Tr
     return kind(model, args, transformers.default_data_collator, callbacks=list(callbacks), **parts)
 
 
+def with_fsdp(trainer):
+    """FSDP2 with sharded saves. It runs on the CPU too, but accelerate only selects it on accelerators."""
+    state, trainer.is_fsdp_enabled = trainer.accelerator.state, True
+    state.distributed_type = accelerate.DistributedType.FSDP
+    state.fsdp_plugin = accelerate.FullyShardedDataParallelPlugin(
+        fsdp_version=2, state_dict_type="SHARDED_STATE_DICT", auto_wrap_policy="transformer_based_wrap"
+    )
+    return trainer
+
+
 def on(**events):
     """A callback from functions such as `step_end=lambda state, **others: ...`."""
 
     def method(function):
-        return lambda self, args, state, control, **others: function(state=state, control=control, **others) and None
+        def call(self, args, state, control, **others):
+            function(state=state, control=control, **others)
+
+        return call
 
     return type("Probe", (transformers.TrainerCallback,), {f"on_{name}": method(f) for name, f in events.items()})()
 
