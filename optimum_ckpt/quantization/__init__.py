@@ -13,7 +13,7 @@ from .selection import Request
 SCHEMES: dict[str, Callable[[Model, Request], Model]] = {
     "bitnet": bitnet.pack,
     "bitnet-bf16": bitnet.ternarize,
-    **{name: partial(compressed_tensors.compress, scheme) for name, scheme in compressed_tensors.SCHEMES.items()},
+    **{name: partial(compressed_tensors.compress, name) for name in compressed_tensors.SCHEMES},
 }
 
 

@@ -5,14 +5,17 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 
 from ..core.dtypes import BFLOAT16, FLOAT32
-from ..core.errors import UnsupportedCheckpointError, some
+from ..core.errors import OptionError, UnsupportedCheckpointError, some
 from ..core.model import Model
 from ..core.tensors import LazyTensor
 from ..transforms.completeness import is_online_bitnet
 from ..transforms.precision import cast_model, declare_dtype
 from ..transforms.ties import head_and_embedding
-from .selection import EXPERTS, OUTSIDE_BLOCKS, Request, Role, endings, finite_tensors, matrices, noting_dense_share
+from .limits import require_loadable
+from .selection import BLOCK, EXPERTS, Request, Role, finite_tensors, matrices, noting_dense_share, other_spellings
 from .ternary import CODES_PER_BYTE, Ternary
+
+TIED_HEADS = ("decoder", "embed_out", "output_projection", "proj_out", "vocab_projector")
 
 
 def is_trained_ternary(model: Model) -> bool:
@@ -25,6 +28,8 @@ def is_trained_ternary(model: Model) -> bool:
 
 def pack(model: Model, request: Request) -> Model:
     """The `bitnet` scheme: four weights to a byte, for transformers' BitLinear."""
+    _refuse_group_size(request)
+    require_loadable(model, "bitnet")
     model, roles = _in_working_precision(model), matrices(model, request)
     ternary = ternary_modules(model, roles)
     # transformers 5 fuses experts into one parameter, so packed ones would not load.
@@ -54,6 +59,7 @@ def pack(model: Model, request: Request) -> Model:
 
 def ternarize(model: Model, request: Request) -> Model:
     """The `bitnet-bf16` scheme: a plain bfloat16 model whose linear weights take three values each."""
+    _refuse_group_size(request)
     model = _in_working_precision(model)
     ternary = ternary_modules(model, matrices(model, request))
     _refuse_input_norms(model, kept=())
@@ -65,6 +71,11 @@ def ternary_weight(model: Model, module: str) -> Ternary:
     """The module's weight as training saw it."""
     name = f"{module}.weight"
     return Ternary.of(model.tensors[name], name, FLOAT32 if is_online_bitnet(model) else BFLOAT16)
+
+
+def _refuse_group_size(request: Request) -> None:
+    if request.group_size is not None:
+        raise OptionError("BitNet has one scale per matrix, so --group-size does not apply.")
 
 
 def _in_working_precision(model: Model) -> Model:
@@ -83,10 +94,18 @@ def ternary_modules(model: Model, roles: dict[str, Role]) -> list[str]:
     if not is_online_bitnet(model):
         return modules
     # Exactly those that the version which trained the model replaced.
+    return _unskipped(model, [m for m in modules if roles[m] is Role.LINEAR or _is_from_transformers_4(model)])
+
+
+def _is_from_transformers_4(model: Model) -> bool:
+    return str(model.setting("transformers_version", "5")).startswith("4.")
+
+
+def _unskipped(model: Model, modules: list[str]) -> list[str]:
     skipped = model.setting("quantization_config").get("modules_to_not_convert") or []
-    if str(model.setting("transformers_version", "5")).startswith("4."):
+    if _is_from_transformers_4(model):
         return sorted(set(modules) - set(_containing(modules, skipped)))
-    return [m for m in modules if roles[m] is Role.LINEAR and not any(_matches_since_5(m, entry) for entry in skipped)]
+    return [module for module in modules if not any(_matches_since_5(module, entry) for entry in skipped)]
 
 
 def _containing(modules: Iterable[str], entries: Collection[str]) -> list[str]:
@@ -110,9 +129,21 @@ def _not_converted(model: Model, dense: Iterable[str]) -> list[str]:
 
 
 def _other_spellings(model: Model, listed: list[str], packed: list[str]) -> list[str]:
-    if not (shorter := endings(model, listed, packed, lambda ending, module: ending in module)):
-        return []
-    return [*(ending for ending in shorter if ending not in listed), OUTSIDE_BLOCKS]
+    """transformers 4 takes no regexes, so it is also given the names that tied heads have."""
+    ends, regexes = other_spellings(model, listed, packed, lambda end, module: end in module)
+    heads = [head for head in TIED_HEADS if regexes and not _containing(packed, [head])]
+    return [*sorted({*ends, *heads} - set(listed)), *regexes]
+
+
+def _noting_unrecognized(model: Model) -> Model:
+    """Online mode ternarizes every nn.Linear, but a name does not always tell one from a router or an embedding."""
+    if not is_online_bitnet(model):
+        return model
+    roles = matrices(model, Request())
+    unknown = [module for module, role in roles.items() if role is Role.OTHER and BLOCK.search(module)]
+    if unknown := _unskipped(model, unknown):
+        return model.noting(f"{some(unknown, 2)} stayed as stored. If training ternarized them, results will differ.")
+    return model
 
 
 def _refuse_input_norms(model: Model, kept: Collection[str]) -> None:
@@ -129,4 +160,4 @@ def _replace_weights(model: Model, packed: Iterable[str], unpacked: Iterable[str
         tensors[f"{module}.weight"], tensors[f"{module}.weight_scale"] = weight.packed(), weight.scale()
     for module in unpacked:
         tensors[f"{module}.weight"] = ternary_weight(model, module).dense()
-    return model.with_tensors(tensors)
+    return _noting_unrecognized(model).with_tensors(tensors)

@@ -14,17 +14,17 @@ from ..core.numeric import cast
 from ..core.tensors import Constant, LazyTensor
 from ..transforms.completeness import is_online_bitnet
 from ..transforms.precision import declare_stored_dtype
+from .limits import require_loadable
 from .scaled import EPSILONS, FP8, PACKED_INT4, PACKED_INT8, PLAIN_INT8, Encoding, Rounding
 from .selection import (
     EXPERTS,
-    OUTSIDE_BLOCKS,
     Request,
     Role,
-    endings,
     finite_tensors,
     matches,
     matrices,
     noting_dense_share,
+    other_spellings,
     stacked_experts,
 )
 
@@ -86,7 +86,9 @@ SCHEMES = {
 }
 
 
-def compress(scheme: Scheme, model: Model, request: Request) -> Model:
+def compress(scheme_name: str, model: Model, request: Request) -> Model:
+    scheme = SCHEMES[scheme_name]
+    require_loadable(model, scheme_name)
     if is_online_bitnet(model):
         raise OptionError("This model's weights mean nothing until they are ternarized. Use --scheme bitnet.")
     model = _split_llama4_experts(declare_stored_dtype(model))
@@ -191,7 +193,10 @@ def _split_llama4_experts(model: Model) -> Model:
 
 def _ignore_list(model: Model, roles: Mapping[str, Role], chosen: Collection[str]) -> list[str]:
     dense = sorted({"lm_head", *roles} - set(chosen))
-    shorter = endings(model, dense, chosen, lambda ending, module: f".{module}".endswith(f".{ending}"))
-    patterns = [rf"(.*\.)?{re.escape(ending)}$" for ending in shorter] + ([OUTSIDE_BLOCKS] if shorter else [])
-    patterns += [r".*\.experts(\.|$)"] if stacked_experts(model) and Role.EXPERT not in roles.values() else []
-    return dense + [f"re:{pattern}" for pattern in patterns]
+    ends, regexes = other_spellings(model, dense, chosen, lambda end, module: f".{module}".endswith(f".{end}"))
+    regexes += [rf"(.*\.)?{re.escape(end)}$" for end in ends]
+    if stacked_experts(model) and not any(
+        map(EXPERTS.match, chosen)
+    ):  # vLLM looks them up as if they were stored one by one
+        regexes.append(r".*\.experts(\.|$)")
+    return dense + [f"re:{regex}" for regex in regexes]

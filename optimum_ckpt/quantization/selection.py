@@ -5,7 +5,7 @@ matrix is quantized only if its name makes it a linear layer of a transformer bl
 """
 
 import re
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from fnmatch import fnmatchcase
@@ -19,16 +19,26 @@ from ..core.tensors import LazyTensor
 from ..transforms.architectures import FAMILIES
 
 LINEAR = re.compile(
-    r"\w*_proj(_with_mqa)?|query_key_value|query|key|value|dense(_h_to_4h|_4h_to_h)?|fc(1|2|_in|_out)|c_attn|c_fc"
-    r"|w[123]|w[qkvo]|wqkv|Wqkv|W_pack"
+    r"\w*_proj(_with_mqa)?|query_key_value|query|key|value|dense(_h_to_4h|_4h_to_h)?|fc(1[12]?|2|_in|_out)|c_attn"
+    r"|c_fc(_[01])?|w[123]|w?[qkvo]|wi(_[01])?|[wW]qkv|W[io]|W_pack|([qkv]|out)_lin|lin[12]"
 )
 BLOCK = re.compile(r"(^|\.)(layers|layer|h|blocks|block)\.\d+\.")
 EXPERTS = re.compile(r"(.*\.experts)\.")
 STACK = re.compile(r"expert|moe\.|(in|out)put_linear")  # of a parameter that holds all of a layer's experts
-OUTSIDE_BLOCKS = r"(?!.*\.\d+\.).*"  # for loaders: a tied head is not stored, so it could have any name
-# Encoders for other modalities, and modules whose code reads `.weight` directly instead of calling the layer.
-OFF_LIMITS = re.compile(r"vision|visual|audio|image|speech|projector|connector|embed|router|mamba|mixer|linear_attn")
-CONV1D_FAMILIES = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp")  # [in, out], and no nn.Linear
+OUTSIDE_BLOCKS = r"(?!.*\.\d+\.).*"
+OFF_LIMITS = re.compile(
+    r"vision|visual|audio|image|speech|tower|sam_model|vpm|vqmodel"  # encoders for other modalities
+    r"|projector|connector|resampler|perceiver|qformer|embed|router|indexer"
+    r"|mamba|mixer\.(in|out|x|dt)_proj|linear_attn|DenseReluDense\.wo"  # the model reads `.weight` itself
+)
+CONV1D_FAMILIES = (
+    "gpt2",
+    "gpt-sw3",
+    "openai-gpt",
+    "imagegpt",
+    "decision_transformer",
+    "clvp",
+)  # [in, out], and no nn.Linear
 HEADS = ("lm_head", "embed_out")
 
 
@@ -73,9 +83,19 @@ def stacked_experts(model: Model) -> list[str]:
 
 def _role(module: str, model: Model) -> Role:
     is_linear = BLOCK.search(module) and LINEAR.fullmatch(module.rpartition(".")[2]) and not OFF_LIMITS.search(module)
-    if not is_linear or model.setting("model_type") in CONV1D_FAMILIES:
+    if not is_linear or (".c_" in module and _has_conv1d(model)):
         return Role.OTHER
     return Role.EXPERT if EXPERTS.match(module) else Role.LINEAR
+
+
+def model_types(model: Model) -> list[str]:
+    """The model's own, and those of its parts."""
+    parts = [part for part in (model.config, *(model.config or {}).values()) if isinstance(part, Mapping)]
+    return [str(part["model_type"]) for part in parts if "model_type" in part]
+
+
+def _has_conv1d(model: Model) -> bool:
+    return any(family in CONV1D_FAMILIES for family in model_types(model))
 
 
 def matches(module: str, pattern: str) -> bool:
@@ -91,31 +111,34 @@ def matches(module: str, pattern: str) -> bool:
 def noting_dense_share(model: Model, chosen: Sequence[str]) -> Model:
     """Reports what quantizing `chosen` leaves dense, and refuses if that is everything."""
     if not chosen:
-        reason = " (its Conv1D layers cannot be)" if model.setting("model_type") in CONV1D_FAMILIES else ""
+        reason = " (its Conv1D layers cannot be)" if _has_conv1d(model) else ""
         raise UnsupportedCheckpointError(f"The model has no linear layer that can be quantized{reason}.")
     share = 1 - sum(model.tensors[f"{module}.weight"].nbytes for module in chosen) / model.nbytes
     return model.noting(f"Quantized {len(chosen)} linear layers; {share:.1%} of the source's bytes stayed dense.")
 
 
-def endings(
-    model: Model, dense: Iterable[str], chosen: Collection[str], covers: Callable[[str, str], bool]
-) -> list[str]:
-    """The shortest end of each dense module's path that `covers` no chosen module.
+def other_spellings(
+    model: Model, dense: Collection[str], chosen: Collection[str], covers: Callable[[str, str], bool]
+) -> tuple[list[str], list[str]]:
+    """Ends of paths, and regexes, that match the dense modules and none of the chosen.
 
-    Loaders match the list against their own paths, and in many families those start differently from the stored names.
+    Loaders hold the list against their own paths. In many families those differ from the stored names, and a tied
+    head has no stored name at all. `covers` tells whether the loader would match an end with a module.
     """
     if model.setting("model_type") in FAMILIES:
-        return []
+        return [], []
 
     @cache
-    def is_free(ending: str) -> bool:
-        return not ending[0].isdigit() and not any(covers(ending, module) for module in chosen)
+    def is_free(end: str) -> bool:
+        return not end[:1].isdigit() and not any(covers(end, module) for module in chosen)
 
     def shortest(module: str) -> str:
         parts = module.split(".")
         return next(filter(is_free, (".".join(parts[start:]) for start in reversed(range(len(parts))))), module)
 
-    return sorted(set(map(shortest, dense)))
+    words = {"router", *(match[0] for module in dense if (match := OFF_LIMITS.search(module)))}
+    regexes = [OUTSIDE_BLOCKS, f".*({'|'.join(sorted(map(re.escape, words)))}).*"]
+    return sorted(set(map(shortest, dense))), regexes
 
 
 def finite_tensors(model: Model) -> dict[str, LazyTensor]:
