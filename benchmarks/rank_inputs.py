@@ -29,8 +29,14 @@ def zero3(folder: Path, shape: str, ranks: int) -> None:
     described = {
         "module": {name: torch.empty(0, dtype=torch.bfloat16) for name in state},
         "param_shapes": [{name: each.shape for name, each in group.items()} for group in groups],
-        "buffer_names": [], "shared_params": {}, "frozen_param_shapes": {}, "frozen_param_fragments": {},
-        "dp_world_size": ranks, "mp_world_size": 1, "global_steps": 1, "ds_version": "0.20.4",
+        "buffer_names": [],
+        "shared_params": {},
+        "frozen_param_shapes": {},
+        "frozen_param_fragments": {},
+        "dp_world_size": ranks,
+        "mp_world_size": 1,
+        "global_steps": 1,
+        "ds_version": "0.20.4",
     }
     for rank in range(ranks):
         masters = [torch.cat([_piece(each, rank, ranks) for each in group.values()]) for group in groups]

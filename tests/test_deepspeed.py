@@ -11,15 +11,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
-from optimum_ckpt import DamagedCheckpointError, OptionError, UnsupportedCheckpointError, consolidate
+from optimum_ckpt import OptionError, UnsupportedCheckpointError, consolidate
 from optimum_ckpt.backends import read_checkpoint
 from optimum_ckpt.backends.gpu import zero
 from optimum_ckpt.backends.hints import Hints
 from optimum_ckpt.core.files import storages_of
 
+from .support.dcp import assert_refused
 from .support.lazy import lazy, to_torch
 from .support.models import load, logits
-from .support.outputs import assert_same_tensors, snapshot, tensors_in, truncate
+from .support.outputs import assert_same_tensors, tensors_in, truncate
 
 CASES = sorted(path.name.removesuffix(".tar.xz") for path in Path(__file__).parent.glob("cases/gpu/zero*.tar.xz"))
 TRAINER = "gpu/zero3_trainer_llama_tied_w3"
@@ -39,13 +40,6 @@ def tag_of(variant):
 
 def widened(tensors):
     return {name: tensor.float() if tensor.is_floating_point() else tensor for name, tensor in tensors.items()}
-
-
-def assert_refused(checkpoint, match, error=DamagedCheckpointError):
-    before = snapshot(checkpoint.parent)
-    with pytest.raises(error, match=match):
-        consolidate(checkpoint, checkpoint.parent / "out")
-    assert snapshot(checkpoint.parent) == before
 
 
 def edit(path, change):
@@ -81,8 +75,16 @@ def test_adapter_case(case, tmp_path, name, alpha):
 @pytest.mark.parametrize(
     ("name", "ranks"),
     {
-        "stage0": 2, "stage1_w1": 1, "stage2_w12": 12, "stage2_fp32": 3, "stage2_excluded": 2,
-        "stage3_w1": 1, "stage3_w12": 12, "stage3_excluded": 2, "stage3_ulysses": 4, "stage3_hpz": 4,
+        "stage0": 2,
+        "stage1_w1": 1,
+        "stage2_w12": 12,
+        "stage2_fp32": 3,
+        "stage2_excluded": 2,
+        "stage3_w1": 1,
+        "stage3_w12": 12,
+        "stage3_excluded": 2,
+        "stage3_ulysses": 4,
+        "stage3_hpz": 4,
     }.items(),
 )
 def test_variant(variants, tmp_path, name, ranks):

@@ -24,10 +24,11 @@ from optimum_ckpt.backends.hints import Hints
 from optimum_ckpt.core import boxes
 from optimum_ckpt.core.files import storages_of
 
+from .support.dcp import assert_refused
 from .support.dtensor import fully_sharded, run_ranks, save_rank
 from .support.lazy import to_torch
 from .support.models import load, logits, tiny_model, tiny_tokenizer
-from .support.outputs import assert_same_tensors, snapshot, tensors_in, truncate
+from .support.outputs import assert_same_tensors, tensors_in, truncate
 
 WORLD = 12
 ACCELERATE_NAME = "pytorch_model_fsdp_0_rank{rank}.bin"
@@ -134,13 +135,6 @@ def saved(tmp_path_factory):
 @pytest.fixture
 def copy(saved, tmp_path):
     return lambda name, to="checkpoint": shutil.copytree(saved / name, tmp_path / to, dirs_exist_ok=True)
-
-
-def assert_refused(checkpoint, match, error=DamagedCheckpointError):
-    before = snapshot(checkpoint.parent)
-    with pytest.raises(error, match=match):
-        consolidate(checkpoint, checkpoint.parent / "out")
-    assert snapshot(checkpoint.parent) == before
 
 
 @pytest.mark.parametrize(

@@ -83,23 +83,20 @@ def _module_only(tag: Tag) -> Weights:
 
 def _with_masters(tag: Tag) -> Weights:
     state, is_stage_3 = tag.model.root, tag.has_partitioned_parameters
-    first = Masters.read(tag.optimizer_files[min(tag.optimizer_files)]) if tag.optimizer_files else None
-    ranks = first.ranks if first else int(state["dp_world_size"])
+    present = tag.optimizer_files
+    ranks = Masters.read(present[min(present)]).ranks if present else int(state["dp_world_size"])
     advice = "" if is_stage_3 else f", or point at {tag.model.file.path.name} for the weights in training precision"
-    paths = tag.every_rank(tag.optimizer_files, ranks, advice)
-    assert first, "there is at least one rank"
+    paths = tag.every_rank(present, ranks, advice)
     frozen = _frozen_parameters(tag.model, tag.every_rank(tag.model_files, ranks)) if is_stage_3 else {}
 
     groups = [_shapes(group) for group in state["param_shapes"]]
-    partitions = []
-    for path in paths:
-        masters = Masters.read(path)
+    first, *_ = everyone = [Masters.read(path) for path in paths]
+    for path, masters in zip(paths, everyone, strict=True):
         if (masters.ranks, masters.stage == 3, len(masters.groups)) != (ranks, is_stage_3, len(groups)):
             raise DamagedCheckpointError(f"{path} belongs to another save than the rest of its folder.")
-        partitions.append(masters.groups)
 
     trained: dict[str, LazyTensor] = {}
-    for number, (shapes, *parts) in enumerate(zip(groups, *partitions, strict=True)):
+    for number, (shapes, *parts) in enumerate(zip(groups, *(each.groups for each in everyone), strict=True)):
         try:
             if is_stage_3:
                 trained |= zero.from_cut_parameters(shapes, parts)
@@ -111,7 +108,7 @@ def _with_masters(tag: Tag) -> Weights:
                 "Are they all from one save?"
             ) from error
 
-    stale = [path.name for rank, path in sorted(tag.optimizer_files.items()) if rank >= ranks]
+    stale = [path.name for rank, path in sorted(present.items()) if rank >= ranks]
     notes = [f"Ignored {some(stale, 2)}, left by an earlier save with more than {ranks} ranks."] if stale else []
     if first.stage > 1 and _lacks_frozen(state) and not any("lora_" in name for name in trained):
         notes.append("This was saved with exclude_frozen_parameters, so any frozen weights are not in it.")
