@@ -47,11 +47,11 @@ def architecture_of(model: Model) -> str:
 
 def loadable(model: Model) -> Model:
     """A dense model with exactly the tensors that both transformers and llama.cpp use, in the order of its layers."""
-    check_complete(model)
+    check_complete(model.without_settings("auto_map"))
     family = FAMILIES[model.setting("model_type")]
     try:
         names = [family.prefix + name for name, _ in family.outer(model)]
-        for number in range(model.setting("num_hidden_layers", 0)):
+        for number in range((model.config or {})["num_hidden_layers"]):
             names += [f"{family.prefix}{family.stack}.{number}.{name}" for name, _ in family.layer(model, number)]
     except KeyError as error:
         raise DamagedCheckpointError(f"config.json lacks {error.args[0]}, which GGUF needs. Add it.") from error

@@ -14,11 +14,12 @@ from ...core.computed import Computed
 from ...core.dtypes import FLOAT16, FLOAT32, UINT8
 from ...core.errors import OptionError
 from ...core.numeric import cast, finite, not_finite
-from ...core.tensors import PIECE, LazyTensor
+from ...core.tensors import LazyTensor
 from ...formats.gguf_file import FLOAT_TYPES, Encoded
 
 TERNARY_TYPES = (Type.TQ1_0, Type.TQ2_0)  # their scale follows the codes; the others' comes first
 FLOAT16_OVERFLOW = 65520
+READ_BYTES = 1 << 20  # a piece of blocks stands for up to twenty times as many bytes of floats
 
 
 def fits(tensor: LazyTensor, kind: Type) -> bool:
@@ -53,7 +54,9 @@ class Blocks(Computed):
         quantize = getattr(block_kernels, self.kind.name.lower())
         length, nbytes = GGML_QUANT_SIZES[self.kind]
         remaining = out.reshape(-1, nbytes)
-        for piece in boxes.split(_stretched(box, nbytes, length), PIECE, (1, length)):
+        for piece in boxes.split(
+            _stretched(box, nbytes, length), READ_BYTES // self.source.dtype.itemsize, (1, length)
+        ):
             values = self.source.read(piece).reshape(-1, length)
             codes, remaining = remaining[: len(values)], remaining[len(values) :]
             scales = np.empty(len(values), FLOAT16.carrier)

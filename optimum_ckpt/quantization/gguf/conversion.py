@@ -1,5 +1,6 @@
 """Between a transformers model and a GGUF file: names, the order of rows, and the parts put together."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -38,6 +39,7 @@ def convert(model: Model, kind: str, ignore: Sequence[str], pre_tokenizer: str |
         writer.add_file_type(KINDS[kind])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         weights, notes = encode_weights(model, Type[kind.upper()], ignore)
+        writer.add_size_label(gguf.size_label(sum(math.prod(tensor.shape) for tensor in weights.values()), 0, 0, 0))
         divisors, context_notes = describe(model, writer)
         notes += context_notes + add_vocabulary(model, writer, pre_tokenizer)
 

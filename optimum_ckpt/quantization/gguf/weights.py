@@ -1,9 +1,13 @@
 """The values that a file holds, and the type of each tensor."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 
+import numpy as np
 from gguf import GGMLQuantizationType as Type
 
+from ...core.boxes import Box
+from ...core.computed import Computed
 from ...core.dtypes import BFLOAT16, FLOAT32, UINT8
 from ...core.errors import UnsupportedCheckpointError, some
 from ...core.model import Model
@@ -13,6 +17,7 @@ from ...transforms.completeness import is_online_bitnet, is_packed
 from ..bitnet import is_trained_ternary, ternary_modules, ternary_weight
 from ..dequantize import dequantized
 from ..selection import Request, Role, matches, matrices
+from ..ternary import Ternary
 from .architecture import EMBEDDING, HEAD, loadable
 from .blocks import TERNARY_TYPES, encoded, fits
 
@@ -54,12 +59,26 @@ def _ternarized(model: Model, modules: Collection[str]) -> Model:
     tensors = dict(model.tensors)
     for name in (f"{module}.weight" for module in modules):
         latent = tensors[name] if is_online_bitnet(model) else cast(tensors[name], BFLOAT16, name)
-        wide = model.with_tensors({name: cast(latent, FLOAT32, name)})  # or bfloat16 would round 1 / scale
-        tensors[name] = ternary_weight(wide, name.removesuffix(".weight")).dense()
+        ternary = ternary_weight(model.with_tensors({name: latent}), name.removesuffix(".weight"))
+        tensors[name] = Snapped(FLOAT32, latent.shape, ternary)
     note = f"Rounded {len(modules)} linear layers to three values each, as BitNet does."
     if not is_trained_ternary(model):
         note += " The config does not say that the model was trained for that; if it was not, this destroys it."
     return model.with_tensors(tensors).noting(note)
+
+
+@dataclass(frozen=True)
+class Snapped(Computed):
+    """`code / scale` in float32, as a packed model gives it. The latent dtype would round the quotient."""
+
+    ternary: Ternary
+
+    def compute(self, box: Box, out: np.ndarray) -> None:
+        from ..ternary_kernels import snap
+
+        scale, threshold = self.ternary.value()
+        cast(self.ternary.source, FLOAT32, self.ternary.name).read_into(box, out)
+        snap(out.reshape(-1), scale, threshold)
 
 
 def _noting_misfits(model: Model, names: Collection[str], kind: Type) -> Model:
