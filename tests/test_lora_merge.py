@@ -18,7 +18,7 @@ from optimum_ckpt import CheckpointError, consolidate, quantize
 from optimum_ckpt.core import computed
 from optimum_ckpt.core.dtypes import BFLOAT16
 from optimum_ckpt.execution import writer
-from optimum_ckpt.transforms.lora import low_rank, patterns
+from optimum_ckpt.transforms.lora import low_rank, panels, patterns
 from optimum_ckpt.transforms.lora.low_rank import Update
 
 from .support.lazy import lazy, to_torch
@@ -455,6 +455,18 @@ def test_neuron_shards_become_a_merged_bitnet_model(case, tmp_path, name):
     assert logits(load(tmp_path / "out")).isfinite().all()
 
 
+@pytest.mark.parametrize("name", ["zero3_lora_llama_w2", "zero3_trainer_lora_nofrozen_w3"])
+def test_deepspeed_shards_merge_as_their_adapter_does(case, tmp_path, name):
+    folder = case(f"gpu/{name}")
+    options = {"merge_lora": True, "base_model": folder / "base"}
+    alpha = read_config(folder / "expected", "adapter_config.json")["lora_alpha"]
+    consolidate(folder / "checkpoint", tmp_path / "out", lora_alpha=alpha, **options)
+    adapted = peft.PeftModel.from_pretrained(load(folder / "base", dtype=torch.float32), folder / "expected")
+    assert relative_error(logits(load(tmp_path / "out", dtype=torch.float32)), logits(adapted)) < 0.02
+    consolidate(folder / "expected", tmp_path / "from-adapter", **options)
+    assert_same_tensors(tensors_in(tmp_path / "out"), tensors_in(tmp_path / "from-adapter"))
+
+
 def test_online_bitnet_is_a_dense_base(plain):
     merge(plain)
     expected = tensors_in(plain / "out")
@@ -623,12 +635,14 @@ def test_any_box_has_the_bytes_of_the_whole(data, rows, columns, rank, dora, tra
     whole = merged.read()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(computed, "PIECE", data.draw(st.integers(500, 5000)))
-        patch.setattr(low_rank, "MOST_OF_A_FACTOR", data.draw(st.integers(500, 5000)))
+        patch.setattr(low_rank, "MOST_UNSHARED", data.draw(st.integers(500, 5000)))
+        patch.setattr(panels, "MOST_UNSHARED", low_rank.MOST_UNSHARED)
+        patch.setattr(panels, "MOST_SHARED", data.draw(st.sampled_from([5000, panels.MOST_SHARED])))
         assert pickle.loads(pickle.dumps(merged)).read(box).tobytes() == whole[np.ix_(*box)].tobytes()
 
 
 def test_memory_does_not_grow_with_the_factors():
-    rank, columns = 256, 1 << 15
+    rank, columns = 256, 1 << 16
     weight = lazy(torch.zeros(8, columns, dtype=torch.bfloat16))
     right = lazy(torch.ones(rank, columns))
     merged = Update(lazy(torch.ones(8, rank)), right, 1.0).applied(weight, BFLOAT16)
@@ -637,4 +651,13 @@ def test_memory_does_not_grow_with_the_factors():
     assert (to_torch(merged) == rank).all()
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert peak < right.nbytes / 4
+    assert peak < right.nbytes / 8
+
+
+def test_shared_factors_are_let_go():
+    weight, left = lazy(torch.zeros(2, 4096)), lazy(torch.ones(2, 128))
+    sums = [Update(left, lazy(torch.full((128, 4096), n)), 1.0).applied(weight, weight.dtype) for n in (1.0, 2.0, 3.0)]
+    assert [int(each.read().min()) for each in sums * 2] == [128, 256, 384] * 2
+    assert len(panels._latest) == 2
+    sums.clear()
+    assert not panels._latest

@@ -8,9 +8,8 @@ from ...core import boxes
 from ...core.boxes import Box, Shape
 from ...core.computed import Computed, Reduction
 from ...core.dtypes import FLOAT32, DType
-from ...core.tensors import LazyTensor
-
-MOST_OF_A_FACTOR = 1 << 18  # elements held at once
+from ...core.tensors import PIECE, LazyTensor
+from .panels import GRAIN, MOST_UNSHARED, most_columns, panels_of
 
 
 @dataclass(frozen=True)
@@ -50,20 +49,22 @@ class Sum(Computed):
     right: LazyTensor
     scale: float
 
+    @property
+    def grain(self) -> Shape:
+        return 1, GRAIN
+
     def compute(self, box: Box, out: np.ndarray) -> None:
         from .merge_kernels import add_product
 
-        rows, columns = box
-        rank = range(self.left.shape[1])
-        most = max(1, MOST_OF_A_FACTOR // len(rank))  # rows or columns at a time
-        if max(out.shape) <= most:
-            left, right = self.left.read((rows, rank)), self.right.read((rank, columns))
-            add_product(self.base.read(box), left, right, np.float32(self.scale), out)
-            return
-        axis = int(len(columns) > most)
-        for start in range(0, out.shape[axis], most):
-            part = boxes.along(box, axis, box[axis][start : start + most])
-            self.read_into(part, out[boxes.index(boxes.relative(part, box))])
+        rank = self.left.shape[1]
+        for axis, most in enumerate((max(1, MOST_UNSHARED // rank), most_columns(self.right))):
+            if out.shape[axis] > most:  # or too much of a factor would be held
+                for start in range(0, out.shape[axis], most):
+                    part = boxes.along(box, axis, box[axis][start : start + most])
+                    self.read_into(part, out[boxes.index(boxes.relative(part, box))])
+                return
+        left, panels = self.left.read((box[0], range(rank))), panels_of(self.right, box[1])
+        add_product(self.base.read(box), left, panels, np.float32(self.scale), out)
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,9 @@ class NormalizedRows(Computed):
     def compute(self, box: Box, out: np.ndarray) -> None:
         from .merge_kernels import normalize_rows
 
-        normalize_rows(self.source.read(box), self.magnitude.read(box[:1]), out)
+        for part in boxes.split(box, PIECE // 4, self.grain):  # small, because they are held in float32
+            target = out[boxes.index(boxes.relative(part, box))]
+            normalize_rows(self.source.read(part), self.magnitude.read(part[:1]), target)
 
 
 @dataclass(frozen=True)

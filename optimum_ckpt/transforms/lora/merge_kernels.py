@@ -6,16 +6,17 @@ BLAS is of no use here: its order of summation depends on the shape of the block
 from typing import Any
 
 import numpy as np
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
 from ...core.kernels import decode, encode, f32, kernel, summing_kernel
 
 # A tile of sums fills most of the vector registers, and the panels of a band stay in the second-level cache.
 TILE_ROWS = 6
-TILE_COLUMNS = 64 if binding.get_host_cpu_features().get("avx512f") else 16
+TILE_COLUMNS = 64 if "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2] else 16  # the cache's key
 BAND_COLUMNS = 512
 CACHE_LINE = 64
 
@@ -59,7 +60,7 @@ def _multiply_tile(_: Any, rows: Any, panel: Any, sums: Any, start: Any) -> Any:
 
 
 @kernel
-def _aligned_zeros(size: int) -> np.ndarray:
+def aligned_zeros(size: int) -> np.ndarray:
     memory = np.zeros(size + CACHE_LINE, f32)
     skipped = -np.intp(memory.ctypes.data) % CACHE_LINE // memory.itemsize
     return memory[skipped : skipped + size]
@@ -78,27 +79,28 @@ def _add_row(base: np.ndarray, sums: np.ndarray, scale: np.float32, out: np.ndar
 
 
 @kernel
-def add_product(base: np.ndarray, left: np.ndarray, right: np.ndarray, scale: np.float32, out: np.ndarray) -> None:
+def pack(rows: np.ndarray, first: int, panels: np.ndarray) -> None:
+    """Cuts rows of the right factor, from row `first` on, into panels as wide as a tile."""
+    for panel in range(len(panels)):
+        for row in range(len(rows)):
+            _copy(rows[row, panel * TILE_COLUMNS : (panel + 1) * TILE_COLUMNS], panels[panel, first + row])
+
+
+@kernel
+def add_product(base: np.ndarray, left: np.ndarray, panels: np.ndarray, scale: np.float32, out: np.ndarray) -> None:
     """`out = base + scale * (left @ right)`. Edges are padded to whole tiles, so every element takes the same path."""
-    (height, width), rank = out.shape, len(right)
-    most = -(-min(width, BAND_COLUMNS) // TILE_COLUMNS)
-    panels = _aligned_zeros(most * rank * TILE_COLUMNS).reshape(most, rank, TILE_COLUMNS)
-    sums = _aligned_zeros(TILE_ROWS * BAND_COLUMNS).reshape(TILE_ROWS, BAND_COLUMNS)
-    last_rows = _aligned_zeros(TILE_ROWS * rank).reshape(TILE_ROWS, rank)
+    (height, width), rank = out.shape, left.shape[1]
+    sums = aligned_zeros(TILE_ROWS * BAND_COLUMNS).reshape(TILE_ROWS, BAND_COLUMNS)
+    last_rows = aligned_zeros(TILE_ROWS * rank).reshape(TILE_ROWS, rank)
     for row in range(height % TILE_ROWS):
         _copy(left[height - height % TILE_ROWS + row], last_rows[row])
 
     for start in range(0, width, BAND_COLUMNS):
         stop = min(start + BAND_COLUMNS, width)
-        count = -(-(stop - start) // TILE_COLUMNS)
-        for k in range(rank):
-            for panel in range(count):
-                first = start + panel * TILE_COLUMNS
-                _copy(right[k, first : first + TILE_COLUMNS], panels[panel, k])
         for top in range(0, height, TILE_ROWS):
             rows = left[top : top + TILE_ROWS] if top + TILE_ROWS <= height else last_rows
-            for panel in range(count):
-                _multiply_tile(rows, panels[panel], sums, panel * TILE_COLUMNS)
+            for column in range(start, stop, TILE_COLUMNS):
+                _multiply_tile(rows, panels[column // TILE_COLUMNS], sums, column - start)
             for row in range(top, min(top + TILE_ROWS, height)):
                 _add_row(base[row, start:stop], sums[row - top], scale, out[row, start:stop])
 
