@@ -75,16 +75,21 @@ def test_any_heads_layers_and_padding(groups, queries, size, layers, padding):
 def test_a_run_folder(llama, tmp_path, tracked, name, common_entry):
     tensors, expected = llama
     moments = {"optimizer.state.exp_avg.output_layer.weight": torch.ones(3), "chained_0.optimizer.x": torch.ones(3)}
-    arguments = {"tensor_model_parallel_size": 1, "num_attention_heads": 4, "num_query_groups": 2, "rotary_base": 5}
+    arguments = {"tensor_model_parallel_size": 1, "num_attention_heads": 4, "num_query_groups": 2, "rotary_base": 10000}
     save_megatron(tmp_path / "run" / name, tensors | moments, common_entry, **arguments)
     (tmp_path / "run/iter_0000030").mkdir()  # a save that did not finish
     (tmp_path / "run" / TRACKER).write_text(tracked)
     result = assert_gives(tmp_path / "run", expected)
     assert result.parallelism == {"ranks": 1, "tp": 1}
     assert "Left out the optimizer's state." in result.notes
-    assert any("rope_theta is 10000.0, but the run used 5" in note for note in result.notes)
     assert read_checkpoint(tmp_path / "run" / name, Hints(expected)).step == 20
     assert_refused(tmp_path / "run/iter_0000030", "no readable metadata.json", config=expected)
+
+
+def test_a_config_with_another_rope_base(llama, tmp_path):
+    tensors, expected = llama
+    save_megatron(tmp_path / "step", tensors, rotary_base=500000)
+    assert_refused(tmp_path / "step", "rope_theta 500000, but the config has 10000", config=expected)
 
 
 def test_a_verl_folder_has_its_own_config(llama, tmp_path):

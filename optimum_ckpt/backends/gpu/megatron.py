@@ -43,7 +43,8 @@ def read(path: Path, hints: Hints) -> Checkpoint | None:
     common = _common(folder)
     arguments = common["args"].attributes if isinstance(common.get("args"), Instance) else {}
     tensors = {name.removeprefix("module."): folder.tensor(name) for name in names}
-    model = to_transformers(check_arguments(model, arguments), tensors)
+    check_arguments(model, arguments)
+    model = to_transformers(model, tensors)
     if any(map(OPTIMIZER_STATE.search, folder.shapes)):
         model = model.noting("Left out the optimizer's state.")
     sizes = {"tp": "tensor_model_parallel_size", "pp": "pipeline_model_parallel_size"}

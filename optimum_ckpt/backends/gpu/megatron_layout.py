@@ -1,5 +1,6 @@
 """From Megatron's stacked and fused GPT tensors to those of Llama, Mistral, Qwen2 and Qwen3."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -44,7 +45,7 @@ REQUIRED_ARGUMENTS = {
 }
 
 
-def check_arguments(model: Model, arguments: Mapping[str, Any]) -> Model:
+def check_arguments(model: Model, arguments: Mapping[str, Any]) -> None:
     """Holds the config against the run's own arguments, where it saved them."""
     for key, required in REQUIRED_ARGUMENTS.items():
         if arguments.get(key) not in (None, required):
@@ -65,9 +66,10 @@ def check_arguments(model: Model, arguments: Mapping[str, Any]) -> Model:
         "rms_norm_eps": (epsilon, model.setting("rms_norm_eps")),
     }
     for key, (recorded, given) in pairs.items():
-        if None not in (recorded, given) and recorded != given:
-            model = model.noting(f"The config's {key} is {given}, but the run used {recorded}. Check the config.")
-    return model
+        if None not in (recorded, given) and not math.isclose(recorded, given, rel_tol=1e-6):
+            raise DamagedCheckpointError(
+                f"The Megatron run had {key} {recorded}, but the config has {given}. {WRONG_CONFIG}"
+            )
 
 
 def to_transformers(model: Model, tensors: Tensors) -> Model:
