@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 
 os.environ |= {
     "TORCHDYNAMO_DISABLE": "1",  # BitNet's layers would otherwise compile themselves
+    "USE_HUB_KERNELS": "0",  # transformers 5 would otherwise look for kernels on the Hub
     "OMP_NUM_THREADS": "1",
     "TOKENIZERS_PARALLELISM": "false",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",

@@ -47,7 +47,13 @@ def transformers_problems(model: Model) -> list[str] | None:
             if transformers.PreTrainedModel not in getattr(model_class, "__mro__", ()):
                 return None
             state = {name: torch.empty(tensor.shape, device="meta") for name, tensor in model.tensors.items()}
-            options = {"device_map": "meta", "output_loading_info": True, "ignore_mismatched_sizes": True}
+            # By default, transformers 5 fetches kernels from the Hub.
+            options = {
+                "device_map": "meta",
+                "use_kernels": False,
+                "output_loading_info": True,
+                "ignore_mismatched_sizes": True,
+            }
             _, report = model_class.from_pretrained(
                 None, config=config, state_dict=state, dtype=torch.float32, **options
             )

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from ..core.errors import CheckpointNotFoundError, DamagedCheckpointError, parsing, some
+from ..core.errors import CheckpointNotFoundError, DamagedCheckpointError, OptionError, parsing, some
 from ..core.model import Checkpoint
 from . import huggingface, neuron, single_file
 from .gpu import dcp, dcp_safetensors, deepspeed, dtensor, megatron
@@ -23,6 +23,7 @@ BACKENDS: dict[str, Callable[[Path, Hints], Checkpoint | None]] = {
     "huggingface": huggingface.read,
     "file": single_file.read,
 }
+HOLD_SEVERAL = ("dcp", "dcp-safetensors", "huggingface", "file")
 RAY_INNER_NAMES = ("checkpoint", "checkpoint.ckpt")  # where Ray Train's callbacks put what the trainer saved
 
 
@@ -36,8 +37,11 @@ def read_checkpoint(path: Path, hints: Hints) -> Checkpoint:
             except DamagedCheckpointError as error:
                 error.format = name
                 raise
-            if checkpoint is not None:
-                return checkpoint
+            if checkpoint is None:
+                continue
+            if hints.weights is not None and name not in HOLD_SEVERAL:
+                raise OptionError(f"--weights does not apply: a {name} checkpoint holds one set of weights.")
+            return checkpoint
     raise CheckpointNotFoundError(f"{path} holds no checkpoint in a format that optimum-ckpt reads.{_advice(path)}")
 
 

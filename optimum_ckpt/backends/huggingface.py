@@ -1,17 +1,26 @@
 """Folders written by `save_pretrained`: a model in one file or indexed shards, and PEFT adapters."""
 
+from dataclasses import replace
 from pathlib import Path
 
-from ..core.errors import DamagedCheckpointError, parsing, some
+from ..core.errors import DamagedCheckpointError, OptionError, parsing, some
 from ..core.files import inside
 from ..core.model import DEFAULT_ADAPTER, Checkpoint, Model, Tensors
 from ..formats.json_file import read_json
-from ..formats.weight_files import ADAPTER_CONFIG_NAME, WEIGHT_FORMATS, read_weights
+from ..formats.torch_reader import tensor_record
+from ..formats.weight_files import ADAPTER_CONFIG_NAME, WEIGHT_FORMATS, open_weights, read_weights
 from .hints import Hints
+from .single_file import read_file
 
 
 def read(path: Path, hints: Hints) -> Checkpoint | None:
-    tensors = _model_tensors(path)
+    entry_point = _entry_point(path, hints)
+    if entry_point and entry_point.suffix != ".json" and (hints.weights or not _is_flat(entry_point)):
+        is_file_choice = hints.weights in (entry_point.name, entry_point.stem)
+        return read_file(entry_point, replace(hints, weights=None) if is_file_choice else hints)
+    tensors = entry_point and (_indexed_tensors if entry_point.suffix == ".json" else read_weights)(entry_point)
+    if hints.weights and tensors:
+        raise OptionError(f"--weights does not apply: {path} holds one set of weights.")
     folders = {DEFAULT_ADAPTER: path}
     if tensors is None and path.is_dir():
         folders |= {config.parent.name: config.parent for config in _named_adapter_configs(path)}
@@ -21,13 +30,31 @@ def read(path: Path, hints: Hints) -> Checkpoint | None:
     return Checkpoint("huggingface", hints.model(tensors or {}, path), adapters, folder=path)
 
 
-def _model_tensors(folder: Path) -> Tensors | None:
+def _entry_point(folder: Path, hints: Hints) -> Path | None:
+    """The weights file or the index that transformers would load."""
     for weights in WEIGHT_FORMATS.values():
-        if present := weights.files_in(folder, adapter=False):
-            if present[0].name == weights.name:
-                return read_weights(present[0])
-            return _indexed_tensors(folder / weights.index_name)
+        if not (present := weights.files_in(folder, adapter=False)):
+            continue
+        if present[0].name != weights.name:
+            return folder / weights.index_name
+        # accelerate numbers every model after the first, and an EMA copy is often the second.
+        files = [present[0], *sorted(folder.glob(f"{weights.stem}_[0-9]{weights.extension}"))]
+        chosen = [file for file in files if len(files) == 1 or hints.weights in (file.name, file.stem)]
+        if not chosen:
+            names = some((file.stem for file in files), 10)
+            raise OptionError(f"{folder} holds several sets of weights ({names}). Choose one with --weights NAME.")
+        return chosen[0]
     return None
+
+
+def _is_flat(path: Path) -> bool:
+    """Whether it holds tensors alone. People also save a whole training state under these names."""
+    if path.suffix == ".safetensors":
+        return True
+    content = open_weights(path)
+    return isinstance(content, dict) or (
+        isinstance(content.root, dict) and all(map(tensor_record, content.root.values()))
+    )
 
 
 def _indexed_tensors(index: Path) -> Tensors:

@@ -80,7 +80,8 @@ def convert(source: np.ndarray, out: np.ndarray) -> int:
         value = decode(source[i])
         element = encode(value, out)
         out[i] = element
-        overflows += (abs(decode(element)) == f32(np.inf)) & (abs(value) != f32(np.inf))
+        was_finite = np.isfinite(source[i]) if source.itemsize == 8 else abs(value) != f32(np.inf)
+        overflows += (abs(decode(element)) == f32(np.inf)) & was_finite
     return overflows
 
 

@@ -1,15 +1,16 @@
 """The model card. It is built from a short list of facts, so no path, token or training argument can reach it."""
 
 import re
+import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..core.files import Storage
 from ..core.tensors import Constant, LazyTensor
-from ..formats.manifest import CARD_NAME, MANIFEST_NAME, digest_of, is_release, read_digests
+from ..formats.manifest import CARD_NAME
 
-SIGNATURE = "<!-- Written by optimum-ckpt. A later export keeps this card if you edit it. -->"
+SIGNATURE = b"<!-- Written by optimum-ckpt (%08x). A later export keeps this card if you edit it. -->\n"
 # Trainer's, TRL's and PEFT's own cards, which list training arguments and local paths.
 GENERATED = re.compile(rb"generated_from_trainer|\[More Information Needed\]")
 MAX_CARD_BYTES = 16 << 20
@@ -39,14 +40,14 @@ def users_card(output: Path, checkpoint: Path, run: Path) -> LazyTensor | None:
         if folder != output and GENERATED.search(text):
             continue
         is_card = folder in (output, checkpoint) or text.removeprefix(b"\xef\xbb\xbf").startswith(b"---")
-        if is_card and not (SIGNATURE.encode() in text and _is_unedited(content, folder)):
+        if is_card and text != _signed(text[: -len(_signed(b""))]):
             return content
     return None
 
 
-def _is_unedited(card: LazyTensor, folder: Path) -> bool:
-    manifest = folder / MANIFEST_NAME
-    return is_release(manifest) and read_digests(manifest).get(CARD_NAME) == digest_of(card)
+def _signed(text: bytes) -> bytes:
+    """The checksum tells our own card from an edited one."""
+    return text + SIGNATURE % zlib.crc32(text)
 
 
 def write_card(facts: Facts) -> LazyTensor:
@@ -63,8 +64,8 @@ def write_card(facts: Facts) -> LazyTensor:
         **{name: f"{value:.6g}" for name, value in facts.metrics.items()},
     }
     table = [f"| {_text(name)} | {_text(value)} |" for name, value in rows.items() if value is not None]
-    lines = ["---", header, "---", "", SIGNATURE, "", f"# {_text(facts.title)}", "", "| | |", "|---|---|", *table]
-    return Constant.of_bytes("\n".join([*lines, "", "## How to load", "", *_loading(facts), ""]).encode())
+    lines = ["---", header, "---", "", f"# {_text(facts.title)}", "", "| | |", "|---|---|", *table]
+    return Constant.of_bytes(_signed("\n".join([*lines, "", "## How to load", "", *_loading(facts), "", ""]).encode()))
 
 
 def _text(value: object) -> str:

@@ -69,7 +69,7 @@ def compare(
     too_far.sort(key=lambda name: -distances[name].relative)
 
     layers = defaultdict(list)
-    for name in sorted(distances, key=lambda name: [part.zfill(12) for part in name.split(".")]):
+    for name in sorted(distances, key=lambda name: re.sub(r"\d+", lambda number: number[0].zfill(12), name)):
         layers[match[0] if (match := LAYER.match(name)) else name.rpartition(".")[0] or name].append(distances[name])
     totals = {layer: Distance.over(parts) for layer, parts in layers.items()}
     allowed = "its storage explains" if tolerance is None else f"{tolerance:g}"

@@ -1,12 +1,14 @@
 """The loop of `distance`."""
 
+from typing import Any
+
 import numpy as np
 
 from ..core.kernels import decode, encode, f32, summing_kernel, u32
 
 
 @summing_kernel
-def measure(values: np.ndarray, reference: np.ndarray, bfloat16: np.ndarray, float16: np.ndarray) -> tuple[float, ...]:
+def measure(values: np.ndarray, reference: np.ndarray, bfloat16: np.ndarray, float16: np.ndarray) -> tuple[Any, ...]:
     """The fields of `Distance`. The last two arguments only carry their dtypes."""
     squared_error = squared_norm = 0.0
     unexplained, worst, most, least = u32(0), u32(0), u32(0), u32(0xFFFFFFFF)
@@ -19,13 +21,6 @@ def measure(values: np.ndarray, reference: np.ndarray, bfloat16: np.ndarray, flo
         unexplained = u32(unexplained + (not ((got == expected) | is_rounded)))
         # Non-negative floats order as their bits do, and taking one away sends zero to the far end.
         magnitude = f32(abs(got)).view(u32)
-        worst, most, least = max(worst, error.view(u32)), max(most, magnitude), min(least, u32(magnitude - u32(1)))
-    smallest = u32(least + u32(1)).view(f32) if most else f32(np.inf)
-    return (
-        squared_error,
-        squared_norm,
-        float(unexplained),
-        float(u32(worst).view(f32)),
-        float(u32(most).view(f32)),
-        float(smallest),
-    )
+        worst, most, least = max(worst, f32(error).view(u32)), max(most, magnitude), min(least, u32(magnitude - u32(1)))
+    magnitudes = np.array([worst, most, least + 1], np.uint32).view(np.float32)
+    return squared_error, squared_norm, unexplained, magnitudes[0], magnitudes[1], magnitudes[2] or np.inf
