@@ -1,6 +1,7 @@
 """Reads outputs with the real consumers, and runs the real command."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -12,7 +13,15 @@ CLI = str(Path(sys.executable).with_name("optimum-cli"))
 
 
 def cli(*words, **options):
-    return subprocess.run([CLI, *map(str, words)], capture_output=True, text=True, **options)
+    return without_noise(subprocess.run([CLI, *map(str, words)], capture_output=True, text=True, **options))
+
+
+def without_noise(run):
+    """optimum-neuron, where it is installed, warns on every start that there is no Neuron device."""
+    run.stderr = re.sub(
+        r"No major for neuron.*\n|.*UserWarning: It seems this is running on a CPU.*\n.*\n", "", run.stderr
+    )
+    return run
 
 
 def tensors_in(folder):

@@ -1,0 +1,246 @@
+"""Output appears whole or not at all, and nothing else on the disk changes."""
+
+import errno
+import itertools
+import os
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from optimum_ckpt import DamagedCheckpointError, OutputError, consolidate, quantize
+from optimum_ckpt.execution import writer
+
+from .support.models import load, save_tiny, tiny_model
+from .support.neuron import save_neuron
+from .support.outputs import assert_same_tensors, cli, snapshot, tensors_in, without_noise
+
+
+@pytest.fixture
+def source(tmp_path, monkeypatch):
+    monkeypatch.setattr(writer, "BLOCK_BYTES", 4096)
+    save_tiny(tmp_path / "source")
+    return tmp_path / "source"
+
+
+@pytest.fixture(params=["new", "over an earlier one"])
+def output(request, tmp_path):
+    if request.param != "new":
+        save_tiny(tmp_path / "deep/out", seed=1, num_hidden_layers=1)
+    return tmp_path / "deep/out"
+
+
+@pytest.mark.parametrize("options", [{}, {"format": "pytorch"}, {"dtype": "fp32"}, {"scheme": "bitnet"}], ids=str)
+def test_bytes_do_not_depend_on_workers_or_block_size(source, tmp_path, monkeypatch, options):
+    call = quantize if "scheme" in options else consolidate
+    call(source, tmp_path / "small blocks", workers=7, **options)
+    monkeypatch.setattr(writer, "BLOCK_BYTES", 1 << 20)
+    call(source, tmp_path / "one block", workers=1, **options)
+    assert snapshot(tmp_path / "small blocks") == snapshot(tmp_path / "one block")
+
+
+def test_a_file_system_that_refuses_direct_writes(source, tmp_path, monkeypatch):
+    calls, pwrite = itertools.count(), os.pwrite
+
+    def refuse_first(*arguments):
+        if next(calls) == 0:
+            raise OSError(errno.EINVAL, "Invalid argument")
+        return pwrite(arguments[0], arguments[1][:1000], arguments[2])  # and short writes after that
+
+    monkeypatch.setattr(os, "pwrite", refuse_first)
+    consolidate(source, tmp_path / "out", workers=1)
+    assert_same_tensors(tensors_in(tmp_path / "out"), tensors_in(source))
+
+
+def test_a_disk_that_fills_up(source, output, tmp_path, monkeypatch):
+    before, calls, pwrite = snapshot(tmp_path), itertools.count(), os.pwrite
+
+    def fill_up(*arguments):
+        if next(calls) > 4:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return pwrite(*arguments)
+
+    monkeypatch.setattr(os, "pwrite", fill_up)
+    with pytest.raises(OutputError, match="No space left on device"):
+        consolidate(source, output, overwrite=True)
+    assert snapshot(tmp_path) == before
+
+
+def test_a_disk_that_is_too_small_is_refused_at_once(source, tmp_path, monkeypatch):
+    usage = shutil.disk_usage(tmp_path)._replace(free=1000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    with pytest.raises(OutputError, match="its disk has 1,000 free"):
+        consolidate(source, tmp_path / "out", dry_run=True)
+
+
+def test_a_real_write_error_is_one_line(source, output, tmp_path):
+    before = snapshot(tmp_path)
+    run = cli(
+        "neuron",
+        "consolidate",
+        source,
+        output,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (9000, 9000)),
+    )
+    assert (run.returncode, run.stderr) == (
+        1,
+        f"error: Cannot write {output}: File too large. The source is unchanged.\n",
+    )
+    assert snapshot(tmp_path) == before
+
+
+def run_until_signal(source, output, number, at):
+    """The real command, which sends itself a signal in the first call of `os.<at>`."""
+    code = (
+        "import os, sys; from optimum.commands.optimum_cli import main\n"
+        f"real = os.{at}\n"
+        f"def once(*a): os.{at} = real; os.kill(os.getpid(), {int(number)}); return real(*a)\n"
+        f"os.{at} = once; main()"
+    )
+    words = [sys.executable, "-c", code, "neuron", "consolidate", source, output]
+    return without_noise(
+        subprocess.run(
+            words, capture_output=True, text=True, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+        )
+    )
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_ctrl_c(source, output, tmp_path, number):
+    before = snapshot(tmp_path)
+    run = run_until_signal(source, output, number, at="pwrite")
+    assert (run.returncode, run.stderr.count("\n")) == (130, 1)
+    assert snapshot(tmp_path) == before
+
+
+def test_ctrl_c_during_the_final_renames_lets_them_finish(source, tmp_path):
+    save_tiny(tmp_path / "out", seed=1, num_hidden_layers=1)
+    assert run_until_signal(source, tmp_path / "out", signal.SIGINT, at="replace").returncode == 130
+    assert snapshot(tmp_path / "out").keys() == snapshot(source).keys()
+    assert_same_tensors(load(tmp_path / "out").state_dict(), tensors_in(source))
+
+
+def test_a_kill_leaves_the_earlier_state_and_the_next_run_cleans_up(source, output, tmp_path):
+    before = tensors_in(output) if output.exists() else None
+    assert run_until_signal(source, output, signal.SIGKILL, at="fsync").returncode == -signal.SIGKILL
+    assert output.exists() == bool(before)
+    if before:
+        assert_same_tensors(load(output).state_dict(), before)
+    consolidate(source, output, overwrite=True)
+    assert not list(tmp_path.rglob(".*"))
+
+
+def test_between_the_final_renames_nothing_loads(source, tmp_path, monkeypatch):
+    tiny_model(seed=1, num_hidden_layers=3).save_pretrained(tmp_path / "out", max_shard_size="20KB")
+    replace, entry_points = Path.replace, []
+
+    def watch(path, target):
+        entry_points.append([file.name for file in target.parent.glob("model.safetensors*")])
+        return replace(path, target)
+
+    monkeypatch.setattr(Path, "replace", watch)
+    consolidate(source, tmp_path / "out", overwrite=True, max_shard_size="20KB")
+    assert len(entry_points) > 3
+    assert not any(entry_points)
+
+
+def test_a_second_run_needs_overwrite(source, tmp_path):
+    consolidate(source, tmp_path / "out")
+    before = snapshot(tmp_path)
+    with pytest.raises(OutputError, match="--overwrite"):
+        consolidate(source, tmp_path / "out", format="pytorch")
+    assert snapshot(tmp_path) == before
+
+
+def test_replacing_removes_stale_weights_and_nothing_else(source, tmp_path):
+    consolidate(source, tmp_path / "out", max_shard_size="10KB")
+    mine = ["notes.txt", "model-best.safetensors", "optimizer.bin"]
+    for name in mine:
+        (tmp_path / "out" / name).write_text("mine")
+    consolidate(source, tmp_path / "out", format="pytorch", overwrite=True)
+    assert sorted(snapshot(tmp_path / "out")) == sorted(
+        [*mine, "config.json", "generation_config.json", "pytorch_model.bin"]
+    )
+
+
+def test_two_runs_onto_one_output_do_not_mix(source, output):
+    refusals = []
+
+    def second_run(done, total):
+        with pytest.raises(OutputError, match="Another run is writing") as caught:
+            consolidate(source, output, overwrite=True, dtype="fp32")
+        refusals.append(caught)
+
+    consolidate(source, output, overwrite=True, progress=second_run)
+    assert refusals
+    assert_same_tensors(tensors_in(output), tensors_in(source))
+
+
+@pytest.mark.parametrize("alias", ["source", "link", "source/../source"])
+def test_source_weights_are_never_replaced(source, tmp_path, alias):
+    (tmp_path / "link").symlink_to(source)
+    before = snapshot(source)
+    with pytest.raises(OutputError, match="the source itself"):
+        consolidate(source, tmp_path / alias, overwrite=True, dtype="fp16")
+    assert snapshot(source) == before
+
+
+def test_converting_in_place_keeps_the_source_weights(source):
+    state = tensors_in(source)
+    torch.save(state, source / "pytorch_model.bin")
+    (source / "model.safetensors").unlink()
+    before = snapshot(source)
+    assert consolidate(source).files == ["model.safetensors"]
+    assert before.items() < snapshot(source).items()
+
+
+@pytest.mark.parametrize("change", [Path.unlink, lambda path: os.utime(path, ns=(1, 1))], ids=["vanishes", "changes"])
+def test_a_source_that_changes_meanwhile_is_an_error(source, tmp_path, change):
+    with pytest.raises(DamagedCheckpointError, match=r"model\.safetensors (is missing|changed)"):
+        consolidate(
+            source,
+            tmp_path / "out",
+            progress=lambda done, _: 9000 < done <= 9000 + 4096 and change(source / "model.safetensors"),
+        )
+    assert not (tmp_path / "out").exists()
+
+
+def test_files_get_the_umask(source, tmp_path):
+    earlier = os.umask(0o027)
+    try:
+        consolidate(source, tmp_path / "out")
+    finally:
+        os.umask(earlier)
+    assert {path.stat().st_mode & 0o777 for path in (tmp_path / "out").iterdir()} == {0o640}
+    assert (tmp_path / "out").stat().st_mode & 0o777 == 0o750
+
+
+def test_a_dry_run_plans_the_same_and_writes_nothing(source, tmp_path):
+    planned = consolidate(source, tmp_path / "out", dry_run=True)
+    assert not (tmp_path / "out").exists()
+    consolidate(source, tmp_path / "out")
+    written = snapshot(tmp_path / "out")
+    assert (planned.files, planned.bytes) == (sorted(written), sum(map(len, written.values())))
+
+
+def test_an_output_that_is_a_file(source):
+    with pytest.raises(OutputError, match="must be a folder"):
+        consolidate(source, source / "config.json" / "out")
+
+
+def test_more_input_files_than_descriptors(tmp_path):
+    model = tiny_model(num_attention_heads=16, num_key_value_heads=16, num_hidden_layers=4)
+    save_neuron(tmp_path / "source", model.state_dict(), model.config.to_diff_dict(), tp=16)
+    run = cli(
+        "neuron",
+        "consolidate",
+        tmp_path / "source",
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256)),
+    )
+    assert run.returncode == 0, run.stderr
+    assert_same_tensors(tensors_in(tmp_path / "source"), model.state_dict())
