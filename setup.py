@@ -33,7 +33,17 @@ setup(
         "onebit": ["onebitllms", "triton"],  # onebitllms imports triton without declaring it
         "gguf": ["gguf>=0.19"],
         "ray": ["ray[train]"],
-        "dev": ["gguf>=0.19", "hypothesis", "mypy", "peft", "pytest", "pytest-xdist", "ruff", "sentencepiece"],
+        "dev": [
+            "gguf>=0.19",
+            "hypothesis",
+            "import-linter",
+            "mypy",
+            "peft",
+            "pytest",
+            "pytest-xdist",
+            "ruff",
+            "sentencepiece",
+        ],
     },
     classifiers=[
         "Intended Audience :: Developers",
