@@ -39,7 +39,7 @@ class Targets:
         if name in self._names:
             return name
         found = self._by_essence.get(_essence(name))
-        if not found and not HEAD.match(name):
+        if not (found or HEAD.match(name) or CONTAINERS.match(name)):
             found = self._by_inner_essence.get(_essence(name))
         return found[0] if found and len(found) == 1 else None
 
