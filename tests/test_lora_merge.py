@@ -17,7 +17,7 @@ from safetensors.torch import load_file, save_file
 from optimum_ckpt import CheckpointError, consolidate, quantize
 from optimum_ckpt.core import computed
 from optimum_ckpt.core.dtypes import BFLOAT16
-from optimum_ckpt.execution import writer
+from optimum_ckpt.execution import blocks
 from optimum_ckpt.transforms.lora import low_rank, panels, patterns
 from optimum_ckpt.transforms.lora.low_rank import Update
 
@@ -200,7 +200,7 @@ TIES = {
 @pytest.mark.parametrize("variant", TIES)
 def test_tied_head(tmp_path, variant, resized):
     lora, stays_tied = TIES[variant]
-    if not IS_TRANSFORMERS_5 and variant.startswith(("ensured", "differing")):
+    if not IS_TRANSFORMERS_5 and variant.startswith(("ensured", "differing", "tokens and")):
         pytest.skip("needs a newer PEFT")
     if variant == "tokens and head" and resized:
         pytest.skip("PEFT does not save this embedding")
@@ -611,7 +611,7 @@ def test_bytes_do_not_depend_on_blocks_or_workers(tmp_path, monkeypatch):
     train(model, tmp_path, r=33, use_dora=True, target_modules=["embed_tokens", "up_proj", "down_proj"])
     merge(tmp_path, workers=1)
     expected = (tmp_path / "out/model.safetensors").read_bytes()
-    monkeypatch.setattr(writer, "BLOCK_BYTES", 3 * 4096)
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", 3 * 4096)
     merge(tmp_path, workers=5, overwrite=True)
     assert (tmp_path / "out/model.safetensors").read_bytes() == expected
 
