@@ -53,6 +53,7 @@ def main() -> None:
     parser.add_argument("schemes", nargs="*", default=SCHEMES, help="such as fp8, or w4a16:32 for a group size")
     parser.add_argument("--model", default=MODEL)
     arguments = parser.parse_args()
+    torch.compiler.set_stance("force_eager")  # BitNet's layers would need a C++ compiler
     print("| Scheme | Weights | Perplexity |\n|---|---|---|")
     for label in arguments.schemes:
         with tempfile.TemporaryDirectory() as folder:

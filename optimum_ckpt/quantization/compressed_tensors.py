@@ -96,23 +96,15 @@ def compress(scheme_name: str, model: Model, request: Request) -> Model:
     chosen = {module: scheme for module, role in roles.items() if role is not Role.OTHER}
     model = noting_dense_share(model, list(chosen))
     _check_experts(scheme, model, roles, request)
-
-    # transformers 5 joins a layer's experts as it loads them, under the group whose target mentions them, or else
-    # under the first. It has two ways: unpack integers, or, for FP8, multiply by a scale per row if there is one.
-    experts = [module for module in chosen if roles[module] is Role.EXPERT]
-    expert_target = None
-    if experts and scheme.strategy == "block":
+    if scheme.strategy == "block" and (experts := [module for module in chosen if roles[module] is Role.EXPERT]):
         chosen |= dict.fromkeys(experts, FP8_DYNAMIC)
-        expert_target = r"re:.*\.experts\.\d+\.\w+$"
         model = model.noting("Experts have a scale per row, as in fp8: transformers cannot load them in blocks.")
-    elif scheme.encoding != FP8 and any(map(EXPERTS.match, roles)) and not (experts and scheme.is_packed):
-        expert_target = "re:experts_load_unpacked$"  # no module: it only selects the second way
 
     widths = {module: model.tensors[f"{module}.weight"].shape[1] for module in chosen if chosen[module] is scheme}
     model, size = _fit_group_size(scheme, model, widths, request.group_size)
     groups = {scheme.preset if size == GROUP_SIZES[0] else "config_group_0": scheme.config_group("Linear", size)}
-    if expert_target:
-        groups["experts"] = FP8_DYNAMIC.config_group(expert_target, size)
+    if target := _expert_target(scheme, roles):
+        groups["experts"] = FP8_DYNAMIC.config_group(target, size)
 
     tensors: dict[str, LazyTensor] = {}
     for name, tensor in finite_tensors(model).items():
@@ -157,6 +149,20 @@ def _fit_group_size(scheme: Scheme, model: Model, widths: Mapping[str, int], ask
     if not asked and fitting[0] != GROUP_SIZES[0]:
         model = model.noting(f"The {scheme.strategy} size is {fitting[0]}: {misfit(GROUP_SIZES[0])}.")
     return model, asked or fitting[0]
+
+
+def _expert_target(scheme: Scheme, roles: Mapping[str, Role]) -> str | None:
+    """The target of a second, FP8 group, where transformers 5 needs one to load the experts.
+
+    It joins a layer's experts under the group whose target mentions them, or else under the first. For an integer
+    group it takes only packed tensors. For an FP8 group it takes the others, times their row scales if any.
+    """
+    are_quantized = Role.EXPERT in roles.values()
+    if scheme.encoding == FP8:
+        return r"re:.*\.experts\.\d+\.\w+$" if are_quantized and scheme.strategy == "block" else None
+    if any(map(EXPERTS.match, roles)) and not (are_quantized and scheme.is_packed):
+        return "re:experts_load_unpacked$"  # matches no module, so other loaders are unaffected
+    return None
 
 
 def _check_experts(scheme: Scheme, model: Model, roles: Mapping[str, Role], request: Request) -> None:

@@ -81,7 +81,11 @@ def _fitting(groups: list[Config], shape: Shape, codes: LazyTensor, scales: Lazy
         if len(shape) != 2 or (encoding.dtype, encoding.bits) != (codes.dtype, group["num_bits"]):
             continue
         rows, columns = shape
-        tiles = {"channel": (1, columns), "group": (1, group.get("group_size")), "block": group.get("block_structure")}
+        tiles = {
+            "channel": (1, columns),
+            "group": (1, group.get("group_size", 0)),
+            "block": group.get("block_structure"),
+        }
         height, width = tiles.get(group["strategy"]) or shape
         grid = -(-rows // height), -(-columns // width)
         if codes.shape == (rows, -(-columns // encoding.per_element)) and (*scales.shape, 1, 1)[:2] == grid:

@@ -14,9 +14,12 @@ _LIMITS = {
     # Their initialization reads `.weight`, which a packed layer lacks.
     "recurrent_gemma rwkv": _UNPACKED,
     "falcon gpt_bigcode longt5 modernbert modernbert-decoder mt5 nanochat neomme t5 umt5": (*_UNPACKED, "bitnet"),
-    # Dense tensors that are rearranged on loading get lost beside integer ones.
+    # Dense tensors that are rearranged on loading get lost beside quantized ones.
     "glm5_next kimi_linear": (*_UNPACKED, "bitnet"),
     "olmo_hybrid ovis2_5": ("fp8", "fp8-block", "bitnet"),
+    "qianfan_ocr": ("bitnet",),
+    # transformers 4 saves a dense layer under a garbled name.
+    "gemma3n_text": (*_UNPACKED, "w8a16", "w4a16"),
 }
 LOADABLE = {family: schemes for families, schemes in _LIMITS.items() for family in families.split()}
 

@@ -61,7 +61,7 @@ def matrices(model: Model, request: Request) -> dict[str, Role]:
     modules = [
         name.removesuffix(".weight")
         for name, tensor in model.tensors.items()
-        if name.endswith(".weight") and len(tensor.shape) == 2 and tensor.dtype in FLOATS and tensor.size
+        if name.endswith(".weight") and len(tensor.shape) == 2 and tensor.dtype in FLOATS
     ]
     roles = {module: _role(module, model) for module in modules}
     for pattern in request.ignore:
@@ -83,7 +83,7 @@ def stacked_experts(model: Model) -> list[str]:
 
 def _role(module: str, model: Model) -> Role:
     is_linear = BLOCK.search(module) and LINEAR.fullmatch(module.rpartition(".")[2]) and not OFF_LIMITS.search(module)
-    if not is_linear or (".c_" in module and _has_conv1d(model)):
+    if not is_linear or not model.tensors[f"{module}.weight"].size or (".c_" in module and _has_conv1d(model)):
         return Role.OTHER
     return Role.EXPERT if EXPERTS.match(module) else Role.LINEAR
 
@@ -136,7 +136,7 @@ def other_spellings(
         parts = module.split(".")
         return next(filter(is_free, (".".join(parts[start:]) for start in reversed(range(len(parts))))), module)
 
-    words = {"router", *(match[0] for module in dense if (match := OFF_LIMITS.search(module)))}
+    words = {"router", "vision", *(match[0] for module in dense if (match := OFF_LIMITS.search(module)))}
     regexes = [OUTSIDE_BLOCKS, f".*({'|'.join(sorted(map(re.escape, words)))}).*"]
     return sorted(set(map(shortest, dense))), regexes
 
