@@ -18,11 +18,13 @@ setup(
     package_data={"optimum_ckpt": ["py.typed"]},
     install_requires=[
         "accelerate>=1.0",  # transformers needs it to load a quantized model
+        "fsspec>=2024.12",
         "huggingface_hub>=0.34",
         "numba>=0.60",
         "numpy>=1.26",
         "omegaconf>=2.3",
         "optimum>=2.0",
+        "regex",
         "rich>=13",
         "safetensors>=0.4.3",
         "torch>=2.4",
@@ -33,6 +35,7 @@ setup(
         "onebit": ["onebitllms", "triton"],  # onebitllms imports triton without declaring it
         "gguf": ["gguf>=0.19"],
         "ray": ["ray[train]"],
+        "s3": ["s3fs>=2024.12"],
         "dev": [
             "gguf>=0.19",
             "hypothesis",

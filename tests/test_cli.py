@@ -53,7 +53,7 @@ def test_the_summary_says_that_it_is_an_adapter(case, tmp_path):
 def test_an_error_is_one_line_unless_a_traceback_is_asked_for(tmp_path, flags):
     run = cli("ckpt", "consolidate", tmp_path / "absent", *flags)
     assert (run.returncode, run.stdout, "Traceback" in run.stderr) == (1, "", bool(flags))
-    assert run.stderr.endswith(f"{tmp_path / 'absent'} does not exist, or cannot be read.\n")
+    assert run.stderr.endswith(f"{tmp_path / 'absent'} does not exist.\n")
 
 
 @pytest.mark.skipif(HAS_OPTIMUM_NEURON, reason="its own commands import torch")

@@ -6,24 +6,24 @@ import os
 import resource
 import shutil
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
+import transformers
 
-from optimum_ckpt import DamagedCheckpointError, OutputError, consolidate, quantize
-from optimum_ckpt.execution import writer
+from optimum_ckpt import DamagedCheckpointError, OutputError, consolidate, export, quantize, verify
+from optimum_ckpt.execution import blocks, threads
 
+from .support.killing import signalled
 from .support.models import load, save_tiny, tiny_model
 from .support.neuron import save_neuron
-from .support.outputs import assert_same_tensors, cli, snapshot, tensors_in, without_noise
+from .support.outputs import assert_same_tensors, cli, snapshot, tensors_in
 
 
 @pytest.fixture
 def source(tmp_path, monkeypatch):
-    monkeypatch.setattr(writer, "BLOCK_BYTES", 4096)
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", 4096)
     save_tiny(tmp_path / "source")
     return tmp_path / "source"
 
@@ -39,7 +39,7 @@ def output(request, tmp_path):
 def test_bytes_do_not_depend_on_workers_or_block_size(source, tmp_path, monkeypatch, options):
     call = quantize if "scheme" in options else consolidate
     call(source, tmp_path / "small blocks", workers=7, **options)
-    monkeypatch.setattr(writer, "BLOCK_BYTES", 1 << 20)
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", 1 << 20)
     call(source, tmp_path / "one block", workers=1, **options)
     assert snapshot(tmp_path / "small blocks") == snapshot(tmp_path / "one block")
 
@@ -86,6 +86,7 @@ def test_a_real_write_error_is_one_line(source, output, tmp_path):
         source,
         output,
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (9000, 9000)),
+        env=os.environ | {"PYTHONDONTWRITEBYTECODE": "1"},  # the limit would cut a .pyc short
     )
     assert (run.returncode, run.stderr) == (
         1,
@@ -94,40 +95,27 @@ def test_a_real_write_error_is_one_line(source, output, tmp_path):
     assert snapshot(tmp_path) == before
 
 
-def run_until_signal(source, output, number, at):
-    """The real command, which sends itself a signal in the first call of `os.<at>`."""
-    code = (
-        "import os, sys; from optimum.commands.optimum_cli import main\n"
-        f"real = os.{at}\n"
-        f"def once(*a): os.{at} = real; os.kill(os.getpid(), {int(number)}); return real(*a)\n"
-        f"os.{at} = once; main()"
-    )
-    words = [sys.executable, "-c", code, "neuron", "consolidate", source, output]
-    return without_noise(
-        subprocess.run(
-            words, capture_output=True, text=True, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
-        )
-    )
-
-
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_ctrl_c(source, output, tmp_path, number):
     before = snapshot(tmp_path)
-    run = run_until_signal(source, output, number, at="pwrite")
+    run = signalled("neuron", "consolidate", source, output, number=number, at="os:pwrite")
     assert (run.returncode, run.stderr.count("\n")) == (130, 1)
     assert snapshot(tmp_path) == before
 
 
 def test_ctrl_c_during_the_final_renames_lets_them_finish(source, tmp_path):
     save_tiny(tmp_path / "out", seed=1, num_hidden_layers=1)
-    assert run_until_signal(source, tmp_path / "out", signal.SIGINT, at="replace").returncode == 130
+    assert (
+        signalled("neuron", "consolidate", source, tmp_path / "out", number=signal.SIGINT, at="os:replace").returncode
+        == 130
+    )
     assert snapshot(tmp_path / "out").keys() == snapshot(source).keys()
     assert_same_tensors(load(tmp_path / "out").state_dict(), tensors_in(source))
 
 
 def test_a_kill_leaves_the_earlier_state_and_the_next_run_cleans_up(source, output, tmp_path):
     before = tensors_in(output) if output.exists() else None
-    assert run_until_signal(source, output, signal.SIGKILL, at="fsync").returncode == -signal.SIGKILL
+    assert signalled("neuron", "consolidate", source, output, at="os:fsync").returncode == -signal.SIGKILL
     assert output.exists() == bool(before)
     if before:
         assert_same_tensors(load(output).state_dict(), before)
@@ -234,7 +222,7 @@ def test_an_output_that_is_a_file(source):
 
 
 def test_more_input_files_than_descriptors(tmp_path):
-    model = tiny_model(num_attention_heads=16, num_key_value_heads=16, num_hidden_layers=4)
+    model = tiny_model(num_attention_heads=16, num_key_value_heads=16, num_hidden_layers=10)
     save_neuron(tmp_path / "source", model.state_dict(), model.config.to_diff_dict(), tp=16)
     run = cli(
         "neuron",
@@ -244,3 +232,57 @@ def test_more_input_files_than_descriptors(tmp_path):
     )
     assert run.returncode == 0, run.stderr
     assert_same_tensors(tensors_in(tmp_path / "source"), model.state_dict())
+
+
+SHARDED = ("--max-shard-size", "10KB")
+
+
+def test_the_same_command_resumes_after_a_kill(source, output, tmp_path):
+    signalled("ckpt", "export", source, output, *SHARDED, "--overwrite", at="os:fsync", call=4)
+    done = []
+    result = export(source, output, max_shard_size="10KB", overwrite=True, progress=lambda *counts: done.append(counts))
+    assert "which had finished 3 of the" in " ".join(result.notes)
+    assert done[-1][0] == done[-1][1] < result.bytes
+    assert snapshot(output) == snapshot(export(source, tmp_path / "unbroken", max_shard_size="10KB").output)
+    assert verify(output).ok
+    assert not list(tmp_path.rglob(".*"))
+
+
+@pytest.mark.parametrize("change", ["source", "options"])
+def test_nothing_is_resumed_from_another_source_or_other_options(source, tmp_path, change):
+    signalled("ckpt", "consolidate", source, tmp_path / "out", *SHARDED, at="os:fsync", call=4)
+    if change == "source":
+        save_tiny(source, seed=1)
+    dtype = torch.float16 if change == "options" else torch.bfloat16
+    result = consolidate(source, tmp_path / "out", max_shard_size="10KB", dtype=dtype)
+    assert "Resumed" not in " ".join(result.notes)
+    assert_same_tensors(tensors_in(tmp_path / "out"), {name: t.to(dtype) for name, t in tensors_in(source).items()})
+    assert sorted(snapshot(tmp_path / "out")) == result.files
+
+
+def test_a_kill_between_the_final_renames_is_finished_by_the_same_command(source, tmp_path):
+    (tmp_path / "out").mkdir()
+    signalled("ckpt", "consolidate", source, tmp_path / "out", *SHARDED, at="os:replace", call=3)
+    with pytest.raises(OSError, match=r"model\.safetensors|config\.json"):
+        transformers.LlamaForCausalLM.from_pretrained(tmp_path / "out")
+    consolidate(source, tmp_path / "out", max_shard_size="10KB")
+    assert_same_tensors(load(tmp_path / "out").state_dict(), tensors_in(source))
+    assert not list(tmp_path.rglob(".*"))
+
+
+@pytest.mark.parametrize(
+    ("files", "workers"),
+    [
+        ({"cpu.max": "max 100000"}, 7),
+        ({"cpu.max": "150000 100000"}, 3),
+        ({"cpu/cpu.cfs_quota_us": "100000", "cpu/cpu.cfs_period_us": "100000"}, 2),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 7),
+    ],
+)
+def test_default_workers_respect_affinity_and_container_limits(tmp_path, monkeypatch, files, workers):
+    (tmp_path / "cpu").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.setattr(threads, "CGROUP", tmp_path)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(6), raising=False)
+    assert threads.default_workers() == workers

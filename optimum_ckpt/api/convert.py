@@ -4,7 +4,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from ..backends.locate import is_hub_id, local_path, locate
+from ..backends.locate import as_path, is_hub_id, locate
 from ..core.errors import OptionError
 from .merging import contents_of
 from .opening import open_checkpoint
@@ -26,7 +26,7 @@ def consolidate(source: Place, output: Place | None = None, **options: Any) -> C
     if output is None and is_hub_id(source):
         raise OptionError(f"There is no folder {source} here. If it is a Hub model, give an OUTPUT folder.")
     checkpoint = open_checkpoint(path := locate(source), parsed)
-    target = (path if path.is_dir() else path.parent) if output is None else local_path(output)
+    target = (path if path.is_dir() else path.parent) if output is None else as_path(output)
     contents = contents_of(checkpoint, parsed, merge_by_default=False)
     return write(render(contents, target, parsed, None, parsed.target_dtype), path, checkpoint, parsed, started)
 
@@ -44,7 +44,7 @@ def quantize(source: Place, output: Place | None = None, **options: Any) -> Conv
         named = Path(Path(source).name) if is_hub_id(source) else checkpoint.folder or path
         output = f"{path.with_suffix('') if path.is_file() else named}-quantized"
     contents = contents_of(checkpoint, parsed, merge_by_default=True)
-    rendering = render(contents, local_path(output), parsed, scheme_for(contents, parsed), parsed.target_dtype)
+    rendering = render(contents, as_path(output), parsed, scheme_for(contents, parsed), parsed.target_dtype)
     require_apart(rendering, path, checkpoint)
     return write(rendering, path, checkpoint, parsed, started)
 

@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ..backends.locate import is_hub_id, local_path, locate
+from ..backends.locate import as_path, is_hub_id, locate
 from ..backends.steps import CONTAINER, metrics_at
 from ..core.errors import OptionError
+from ..core.remote import is_remote
 from ..execution.plan import Plan
 from ..formats.manifest import CARD_NAME
 from ..formats.weight_files import GGUF_EXTENSION
@@ -82,16 +83,18 @@ def export(
         raise OptionError("Name a RUN, as an argument or as `run` in the recipe.")
     experiment, repository = parsed.experiment_path, None
     if parsed.push_to_hub:
+        if parsed.output is not None and is_remote(as_path(parsed.output)):
+            raise OptionError("--push-to-hub uploads from a local folder, so OUTPUT cannot be a URL.")
         from ..release.hub import Repository
 
         repository = Repository.checked(parsed.push_to_hub, parsed.public)
 
-    path = locate(local_path(parsed.run) / experiment if experiment else parsed.run)
+    path = locate(as_path(parsed.run) / experiment if experiment else parsed.run)
     choice = choose_steps(path, parsed.step, parsed.average_last or 1, parsed)
     chosen, name = choice.steps[-1], experiment or _run_name(parsed.run, choice.run)
     contents = _contents(choice, parsed)
     step_name = "final" if chosen.number is None else f"step_{chosen.number:06}"
-    target = local_path(Path(RELEASES, name, step_name) if parsed.output is None else parsed.output)
+    target = as_path(Path(RELEASES, name, step_name) if parsed.output is None else parsed.output)
     dtype = parsed.target_dtype or (None if is_packed(contents.model) else declared_dtype(contents.model))
     rendering = render(contents, target, parsed, scheme_for(contents, parsed) if parsed.scheme else None, dtype)
     require_apart(rendering, chosen.path, chosen.checkpoint)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ..backends.hints import Hints
-from ..backends.locate import is_hub_id, local_path, locate
+from ..backends.locate import as_path, is_hub_id, locate
 from ..backends.side_files import overlay
 from ..core.errors import CheckpointNotFoundError, OptionError, parsing, some
 from ..core.model import Checkpoint, Model
@@ -33,7 +33,7 @@ def contents_of(checkpoint: Checkpoint, options: Options, *, merge_by_default: b
         return _merged(replace(checkpoint, model=model), options)
     adapters = dict(checkpoint.adapters)
     if options.base_model is not None:
-        base = str(options.base_model if is_hub_id(options.base_model) else local_path(options.base_model))
+        base = str(options.base_model if is_hub_id(options.base_model) else as_path(options.base_model))
         adapters = {name: adapter.with_settings(base_model_name_or_path=base) for name, adapter in adapters.items()}
     if model.tensors:
         model = model.noting(f"Left out the {len(model.tensors)} tensors of the base model; --merge-lora uses them.")
@@ -69,7 +69,7 @@ def _merged(checkpoint: Checkpoint, options: Options) -> Contents:
         raise OptionError("The adapter does not name its base model. Pass --base-model PATH_OR_ID.")
 
     with parsing(Path(ADAPTER_CONFIG_NAME)):
-        merged = merge_adapter(base, adapter)
+        merged = merge_adapter(base, adapter, options.target_dtype)
     notes = dict.fromkeys((*own.notes, *adapter.notes, f"Merged the adapter into {origin}.", *merged.notes))
     return Contents(replace(merged, files=overlay(base.files, own.files), notes=tuple(notes)), {}, hub_id(named))
 
@@ -78,7 +78,7 @@ def _locate_named(checkpoint: Checkpoint, adapter: Model, *, weights: bool) -> P
     """A relative path was relative to where training started, which is usually above the checkpoint."""
     name = str(adapter.setting("base_model_name_or_path"))
     above = [parent / name for parent in (checkpoint.folder.parents if checkpoint.folder else ())]
-    place: Place = next((path for path in (local_path(name), *above) if (path / CONFIG_NAME).is_file()), name)
+    place: Place = next((path for path in (as_path(name), *above) if (path / CONFIG_NAME).is_file()), name)
     try:
         return locate(place, weights=weights, revision=adapter.setting("revision"))
     except CheckpointNotFoundError as error:

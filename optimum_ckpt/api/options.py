@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from ..core.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from ..core.errors import OptionError
-from ..execution.threads import default_workers
+from ..core.remote import is_remote
 from ..formats.weight_files import WEIGHT_FORMATS
 
 Place = str | os.PathLike[str]
@@ -33,7 +33,7 @@ KINDS: dict[object, tuple[str, Callable[[Any], bool]]] = {
     int | None: ("a whole number above zero", lambda value: type(value) is int and value > 0),
     float | None: ("a number above zero", lambda value: type(value) in (int, float) and 0 < value < math.inf),
     str | None: ("a name", lambda value: isinstance(value, str)),
-    Place | None: ("a path", lambda value: isinstance(value, str | os.PathLike)),
+    Place | None: ("a path", lambda value: isinstance(value, str | os.PathLike) or is_remote(value)),
     Sequence[str]: ("a list of names", lambda value: isinstance(value, Sequence) and {*map(type, value)} <= {str}),
     Mapping[str, Any] | None: ("a mapping", lambda value: isinstance(value, Mapping)),
 }
@@ -67,6 +67,8 @@ class Options:
     dtype: Any = None  # a name or a torch dtype
     max_shard_size: int | str = "5GB"
     workers: int | None = None
+    executor: str | None = None
+    ray_address: str | None = None
     overwrite: bool = False
     dry_run: bool = False
     progress: Callable[[int, int], None] | None = None  # receives the bytes done and the bytes in all
@@ -84,7 +86,9 @@ class Options:
                 raise OptionError(f"--{field.name.replace('_', '-')} must be {kind}, not {value!r}.")
         if self.format is not None and self.format.lower() not in FORMATS:
             raise OptionError(f"There is no format {self.format!r}. The formats are {', '.join(FORMATS)}.")
-        _ = self.target_dtype, self.max_shard_bytes, self.worker_count  # they check their own
+        if self.workers and self.workers > MAX_WORKERS:
+            raise OptionError(f"--workers must be a number from 1 to {MAX_WORKERS}, not {self.workers!r}.")
+        _ = self.target_dtype, self.max_shard_bytes, self.uses_ray  # they check their own
 
     @property
     def target_dtype(self) -> DType | None:
@@ -107,7 +111,10 @@ class Options:
         return size
 
     @property
-    def worker_count(self) -> int:
-        if self.workers and self.workers > MAX_WORKERS:
-            raise OptionError(f"--workers must be a number from 1 to {MAX_WORKERS}, not {self.workers!r}.")
-        return self.workers or default_workers()
+    def uses_ray(self) -> bool:
+        name = (self.executor or ("ray" if self.ray_address else "threads")).lower()
+        if name not in ("threads", "ray") or (self.ray_address and name != "ray"):
+            raise OptionError(
+                f"--executor must be {'' if self.ray_address else 'threads or '}ray, not {self.executor!r}."
+            )
+        return name == "ray"

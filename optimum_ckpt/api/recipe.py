@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from ..backends.locate import local_path
+from ..backends.locate import as_path
 from ..core.errors import OptionError
 from .options import Place
 
@@ -21,9 +21,9 @@ def read_recipe(recipe: Place | None, overrides: Sequence[str]) -> dict[str, Any
     from yaml import YAMLError
 
     try:
-        if recipe is not None and local_path(recipe).stat().st_size > MAX_BYTES:
+        if recipe is not None and as_path(recipe).stat().st_size > MAX_BYTES:
             raise OptionError(f"{recipe} is larger than the {MAX_BYTES >> 20} MiB allowed for a recipe.")
-        text = "" if recipe is None else local_path(recipe).read_text("utf-8-sig")
+        text = "" if recipe is None else as_path(recipe).read_bytes().decode("utf-8-sig")
         layers = [OmegaConf.create(_quoted(text)), OmegaConf.from_dotlist([_quoted(word) for word in overrides])]
         if not isinstance(layers[0], DictConfig):
             raise OptionError(f"{recipe} must map options to values, as in `dtype: bfloat16`.")

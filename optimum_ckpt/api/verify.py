@@ -8,6 +8,8 @@ from typing import Any
 from ..backends.locate import locate
 from ..core.errors import DamagedCheckpointError, OptionError, UnsupportedCheckpointError, parsing
 from ..core.model import Checkpoint, Model, Tensors
+from ..core.remote import is_remote
+from ..execution.threads import default_workers
 from ..formats.manifest import MANIFEST_NAME, is_release
 from ..formats.weight_files import CONFIG_NAME, GGUF_EXTENSION, WEIGHT_FORMATS
 from ..quantization.dequantize import dequantized
@@ -70,7 +72,8 @@ def verify(model: Place, against: Place | None = None, **options: Any) -> Verifi
     assert verify("model-fp8", against="run/checkpoint-500").ok
     """
     started, parsed = time.perf_counter(), VerifyOptions.parse(options)
-    path, reader = locate(model), Reader(parsed.worker_count, parsed.progress)
+    path = locate(model)
+    reader = Reader(parsed.workers or default_workers(is_remote=is_remote(path)), parsed.progress)
     result = Verification(path, None if against is None else locate(against))
 
     if is_release(path / MANIFEST_NAME):

@@ -7,8 +7,10 @@ from pathlib import Path
 from ..core.errors import OutputError
 from ..core.files import files_of
 from ..core.model import Checkpoint
-from ..execution.destination import fit
+from ..core.remote import is_remote
 from ..execution.run import run
+from ..execution.tasks import Executor, Threads
+from ..execution.threads import default_workers
 from ..formats.weight_files import GGUF_EXTENSION
 from .options import Options
 from .rendering import Rendering
@@ -45,13 +47,27 @@ def require_apart(rendering: Rendering, source: Path, checkpoint: Checkpoint) ->
         raise OutputError(f"This output cannot share {rendering.folder} with its source. Give another OUTPUT.")
 
 
+def _executor(options: Options, is_remote: bool) -> Executor:
+    if not options.uses_ray:
+        return Threads(options.workers or default_workers(is_remote=is_remote))
+    from ..execution.ray_executor import RayExecutor
+
+    return RayExecutor(options.ray_address, options.workers)
+
+
 def write(rendering: Rendering, source: Path, checkpoint: Checkpoint, options: Options, started: float) -> Conversion:
     model, adapters = rendering.contents.model, rendering.contents.adapters
     read = [checkpoint.model, *checkpoint.adapters.values(), model]
     sources = files_of(tensor for each in read for tensor in each.tensors.values())
-    destination = fit(rendering.plan, rendering.folder, sources=sources, overwrite=options.overwrite)
-    if not options.dry_run:
-        run(destination, options.worker_count, options.progress)
+    executor = None if options.dry_run else _executor(options, is_remote(source) or is_remote(rendering.folder))
+    destination = run(
+        rendering.plan,
+        rendering.folder,
+        executor,
+        sources=sources,
+        overwrite=options.overwrite,
+        progress=options.progress,
+    )
 
     written = [each for each in (model, *adapters.values()) if each.tensors]
     entry_point = rendering.folder / rendering.plan.entry_points[0]

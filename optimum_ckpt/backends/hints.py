@@ -31,6 +31,6 @@ class Hints:
 
         supplied = [given.parent] if given and given.name == CONFIG_NAME else []
         files, notes = find_side_files([*folders, *supplied, *self.outer], config)
-        if is_own_used and own and given and not own.samefile(given):
+        if is_own_used and own and given and own.resolve() != given.resolve():
             notes.append(f"The checkpoint's own {CONFIG_NAME} was used; --config only supplies what is missing.")
         return Model(tensors, config, files, tuple(notes))

@@ -6,6 +6,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from ..core.errors import CheckpointNotFoundError
+from ..core.remote import URL, is_remote, remote_path
 from ..formats.weight_files import ADAPTER_CONFIG_NAME, CONFIG_NAME, WEIGHT_FORMATS
 from .side_files import GROUPS
 
@@ -13,9 +14,12 @@ HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 DESCRIPTIONS = (CONFIG_NAME, ADAPTER_CONFIG_NAME, "*.py", *(pattern for group in GROUPS for pattern in group))
 
 
-def local_path(place: str | os.PathLike[str]) -> Path:
+def as_path(place: str | os.PathLike[str]) -> Path:
     """Absolute, so that it has parents, but with its links kept, so that they are the parents the user sees."""
-    path = Path(os.path.expanduser(place)).absolute()  # noqa: PTH111 (pathlib's raises for an unknown user)
+    text = str(place) if is_remote(place) else os.fspath(place)
+    if url := URL.fullmatch(text):
+        return as_path(url[2]) if url[1].lower() == "file" else remote_path(text)
+    path = Path(os.path.expanduser(text)).absolute()  # noqa: PTH111 (pathlib's raises for an unknown user)
     return path.resolve() if ".." in path.parts else path
 
 
@@ -27,10 +31,13 @@ def is_hub_id(place: str | os.PathLike[str]) -> bool:
 def locate(place: str | os.PathLike[str], *, weights: bool = True, revision: str | None = None) -> Path:
     if is_hub_id(place):
         return _download(str(place), weights, revision)
-    path = local_path(place)
-    if not os.fspath(place) or not os.path.exists(path):  # noqa: PTH110 (pathlib's raises without permission)
-        raise CheckpointNotFoundError(f"{os.fspath(place) or 'The empty path'} does not exist, or cannot be read.")
-    return path
+    path = as_path(place)
+    try:
+        if str(place) and path.exists():
+            return path
+    except OSError as error:
+        raise CheckpointNotFoundError(f"Cannot read {place}: {error.strerror}.") from error
+    raise CheckpointNotFoundError(f"{str(place) or 'The empty path'} does not exist.")
 
 
 def _download(repository: str, weights: bool, revision: str | None) -> Path:

@@ -91,4 +91,4 @@ def _is_foreign_link(path: Path) -> bool:
     """Whether copying `path` would put some other file of this machine into the output."""
     target = path.resolve()
     is_hub_cache = target.parent.name == "blobs"
-    return not (is_hub_cache or target.name == path.name or target.is_relative_to(path.parent.resolve()))
+    return not (is_hub_cache or target.name == path.name or path.parent.resolve() in target.parents)

@@ -41,6 +41,8 @@ def add_writing_options(
     group.add_argument("--dtype", metavar="{float32,bfloat16,float16}", help=f"default: {default_dtype}")
     group.add_argument("--max-shard-size", metavar="SIZE", help="default: 5GB")
     add_workers_option(group)
+    group.add_argument("--executor", metavar="{threads,ray}", help="default: threads")
+    group.add_argument("--ray-address", metavar="ADDRESS", help="an existing Ray cluster; default: start a local one")
     group.add_argument(
         "--overwrite",
         action="store_true",

@@ -5,7 +5,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, is_dataclass
 from typing import Any, TextIO
 
 LOG_INTERVAL_SECONDS = 10
@@ -28,7 +28,11 @@ def _print(text: str, stream: TextIO) -> None:
 
 
 def print_json(result: Any) -> None:
-    print(json.dumps(asdict(result), indent=2, default=str))
+    print(json.dumps(result, indent=2, default=lambda value: vars(value) if _is_record(value) else str(value)))
+
+
+def _is_record(value: object) -> bool:
+    return is_dataclass(value) and not hasattr(value, "iterdir")  # a remote path is a dataclass too
 
 
 @dataclass(frozen=True)

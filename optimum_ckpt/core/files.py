@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 from stat import S_ISREG
@@ -14,6 +14,7 @@ from . import boxes
 from .boxes import Box, Shape
 from .dtypes import UINT8, DType
 from .errors import DamagedCheckpointError, unreadable
+from .remote import RemotePath, is_remote
 from .strided import gather, is_row_major
 from .tensors import LazyTensor, leaves
 
@@ -51,7 +52,7 @@ class File:
     path: Path
     size: int
     modified: int
-    identity: tuple[int, int]  # the same under every name and link
+    identity: tuple[int, int] = field(repr=False)  # the same under every name and link
 
     @staticmethod
     def at(path: Path) -> "File":
@@ -71,6 +72,12 @@ class File:
 
     def read_into(self, start: int, buffer: memoryview) -> None:
         try:
+            if isinstance(self.path, RemotePath):
+                data = self.path.read_range(start, start + buffer.nbytes) if buffer.nbytes else b""
+                if len(data) != buffer.nbytes:
+                    raise self._changed()
+                buffer.cast("B")[:] = data
+                return
             descriptor = getattr(_thread, "open", _Descriptor)(self.path)
             while (count := os.preadv(descriptor.number, [buffer], start)) < buffer.nbytes:
                 if not count:
@@ -147,7 +154,12 @@ class Stored(LazyTensor):
         return self.storage.crc if is_whole else None
 
     def read_into(self, box: Box, out: np.ndarray) -> None:
-        gather(self._read_flat, self.offset + boxes.flat_span(box, self.strides).start, self.strides, out)
+        start = self.offset + boxes.flat_span(box, self.strides).start
+        gather(self._read_flat, start, self.strides, out, is_slow=self.remote_file is not None)
+
+    @property
+    def remote_file(self) -> Path | None:
+        return self.storage.file.path if is_remote(self.storage.file.path) else None
 
     def _read_flat(self, position: int, out: np.ndarray) -> None:
         self.storage.file.read_into(self.storage.start + position * out.itemsize, out.data)

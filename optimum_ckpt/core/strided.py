@@ -13,8 +13,11 @@ GAP_BYTES = 16 << 10  # reading through a shorter gap is faster than making anot
 FlatReader = Callable[[int, np.ndarray], None]  # fills a vector with the elements from a position on
 
 
-def gather(read: FlatReader, start: int, strides: Shape, out: np.ndarray) -> None:
-    """Sets `out[i, j, ...]` to the element at `start + i * strides[0] + j * strides[1] + ...`."""
+def gather(read: FlatReader, start: int, strides: Shape, out: np.ndarray, *, is_slow: bool = False) -> None:
+    """Sets `out[i, j, ...]` to the element at `start + i * strides[0] + j * strides[1] + ...`.
+
+    Where each read `is_slow`, no gap is worth another one.
+    """
     if out.flags.c_contiguous and is_row_major(out.shape, strides):
         read(start, out.reshape(-1))
         return
@@ -23,12 +26,12 @@ def gather(read: FlatReader, start: int, strides: Shape, out: np.ndarray) -> Non
     count, step = out.shape[outer], strides[outer]
     span = len(boxes.flat_span(boxes.whole(out.shape), strides))
     run = span - (count - 1) * step
-    is_sparse = (step - run) * out.itemsize > GAP_BYTES
+    is_sparse = not is_slow and (step - run) * out.itemsize > GAP_BYTES
     needed = count * run if is_sparse else span
     if needed * out.itemsize > SCRATCH_BYTES:
         front, back = np.split(out, [count // 2], axis=outer)
-        gather(read, start, strides, front)
-        gather(read, start + count // 2 * step, strides, back)
+        gather(read, start, strides, front, is_slow=is_slow)
+        gather(read, start + count // 2 * step, strides, back, is_slow=is_slow)
         return
 
     scratch = np.empty(needed, out.dtype)

@@ -12,6 +12,7 @@ import numpy as np
 from . import boxes
 from .boxes import Box, Shape
 from .dtypes import UINT8, DType
+from .remote import for_each
 from .strided import gather
 
 PIECE = 1 << 20  # elements handled at once: large enough to hide Python, small enough to stay in the CPU's cache
@@ -34,6 +35,11 @@ class LazyTensor(ABC):
     def children(self) -> Sequence["LazyTensor"]:
         """The tensors that this one reads."""
         return [value for value in vars(self).values() if isinstance(value, LazyTensor)]
+
+    @property
+    def remote_file(self) -> object | None:
+        """The file, if this is a plain view of one in object storage. Such tensors are read side by side."""
+        return None
 
     @abstractmethod
     def read_into(self, box: Box, out: np.ndarray) -> None:
@@ -106,8 +112,18 @@ class Constant(LazyTensor):
 
 
 @dataclass(frozen=True)
-class Window(LazyTensor):
+class View(LazyTensor):
+    """The values of `source`, arranged otherwise."""
+
     source: LazyTensor
+
+    @property
+    def remote_file(self) -> object | None:
+        return self.source.remote_file
+
+
+@dataclass(frozen=True)
+class Window(View):
     place: Box
 
     def read_into(self, box: Box, out: np.ndarray) -> None:
@@ -116,8 +132,7 @@ class Window(LazyTensor):
 
 
 @dataclass(frozen=True)
-class Permuted(LazyTensor):
-    source: LazyTensor
+class Permuted(View):
     axes: tuple[int, ...]
 
     def read_into(self, box: Box, out: np.ndarray) -> None:
@@ -126,18 +141,14 @@ class Permuted(LazyTensor):
 
 
 @dataclass(frozen=True)
-class Reshaped(LazyTensor):
-    source: LazyTensor
-
+class Reshaped(View):
     def read_into(self, box: Box, out: np.ndarray) -> None:
         strides = boxes.row_major_strides(self.shape)
         gather(self.source.read_flat_into, boxes.flat_span(box, strides).start, strides, out)
 
 
 @dataclass(frozen=True)
-class Bytes(LazyTensor):
-    source: LazyTensor
-
+class Bytes(View):
     def read_into(self, box: Box, out: np.ndarray) -> None:
         carrier = self.source.dtype.carrier
         first, skipped = divmod(box[0].start, carrier.itemsize)
@@ -164,8 +175,14 @@ class Tiled(LazyTensor):
         return np.array([_edges_of(box) for box, _ in self.tiles]).T.copy()
 
     def read_into(self, box: Box, out: np.ndarray) -> None:
+        requests = []
         for tensor, part, place in self._overlaps(box):
-            tensor.read_into(part, out[boxes.index(place)])
+            if tensor.remote_file is None:
+                tensor.read_into(part, out[boxes.index(place)])
+            else:
+                requests.append((tensor, part, out[boxes.index(place)]))
+        if requests:
+            for_each(lambda read: read[0].read_into(*read[1:]), requests, near=requests[0][0].remote_file)
 
     def window(self, box: Box) -> LazyTensor:
         if not boxes.volume(box):

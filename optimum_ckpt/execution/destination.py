@@ -11,6 +11,7 @@ from typing import Any
 
 from ..core.errors import OutputError, some
 from ..core.files import File, Storage, Stored
+from ..core.remote import is_remote
 from ..core.tensors import LazyTensor
 from ..formats.manifest import MANIFEST_NAME
 from ..formats.weight_files import ADAPTER_CONFIG_NAME, CONFIG_NAME, GGUF_EXTENSION, WEIGHT_FORMATS
@@ -33,16 +34,28 @@ class Destination:
         return [*([] if self.manifest is None else [MANIFEST_NAME]), *self.files]
 
 
-def fit(plan: Plan, folder: Path, *, sources: Collection[File], overwrite: bool) -> Destination:
+def require_folder(folder: Path) -> None:
+    if files := [path for path in (folder, *([] if is_remote(folder) else folder.parents)) if path.is_file()]:
+        raise OutputError(f"{files[0]} is a file, but OUTPUT must be a folder.")
+
+
+def require_room(folder: Path, nbytes: int) -> None:
+    if not is_remote(folder):
+        usage = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists()))
+        if usage.total and nbytes > usage.free:
+            raise OutputError(f"{folder} needs {nbytes:,} bytes, but its disk has {usage.free:,} free.")
+
+
+def fit(
+    plan: Plan, folder: Path, *, sources: Collection[File], overwrite: bool, is_half_committed: bool = False
+) -> Destination:
     """Refuses now whatever would go wrong later. `sources` are the weight files that are being read."""
-    nearest = next(path for path in (folder, *folder.parents) if path.exists())
-    if not nearest.is_dir():
-        raise OutputError(f"{nearest} is a file, but OUTPUT must be a folder.")
     if taken := [name for name in plan.files if (folder / name).is_dir()]:
         raise OutputError(f"{folder / taken[0]} is a folder, so the file of that name cannot be written.")
 
     stale = _stale_weights(plan, folder, sources)
-    if stale and not overwrite:
+    is_own_debris = is_half_committed and not all((folder / name).exists() for name in plan.entry_points)
+    if stale and not overwrite and not is_own_debris:
         raise OutputError(
             f"{folder} already holds a model ({some((path.name for path in stale), 1)}). "
             "Pass --overwrite to replace it, or choose another OUTPUT."
@@ -64,10 +77,6 @@ def fit(plan: Plan, folder: Path, *, sources: Collection[File], overwrite: bool)
             notes.append(f"The {path.name} that was there is kept as {original.name}.")
         files[name] = content
     files = dict(sorted(files.items(), key=lambda item: item[0] in plan.entry_points))
-
-    needed, free = sum(content.nbytes for content in files.values()), shutil.disk_usage(nearest)
-    if free.total and needed > free.free:
-        raise OutputError(f"{folder} needs {needed:,} bytes, but its disk has {free.free:,} free.")
     return Destination(folder, files, stale, present, plan.manifest, notes)
 
 
@@ -93,7 +102,10 @@ def _stale_weights(plan: Plan, folder: Path, sources: Collection[File]) -> list[
 
 
 def _holds_any(folder: Path, files: Collection[File]) -> bool:
-    return any(folder.samefile(parent) for file in files for parent in file.path.parents)
+    return any(
+        folder.resolve() in parent.resolve().parents or folder.resolve() == parent.resolve()
+        for parent in {file.path.parent for file in files}
+    )
 
 
 def _is_copy_of(content: LazyTensor, path: Path) -> bool:
@@ -102,7 +114,7 @@ def _is_copy_of(content: LazyTensor, path: Path) -> bool:
 
 def _means_the_same(content: LazyTensor, path: Path) -> bool:
     with suppress(OSError, ValueError):  # read as transformers reads it, so a config with a BOM is replaced
-        return bool(json.loads(path.read_text("utf-8")) == json.loads(content.read().tobytes()))
+        return bool(json.loads(path.read_bytes().decode()) == json.loads(content.read().tobytes()))
     return False
 
 

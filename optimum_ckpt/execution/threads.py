@@ -4,7 +4,8 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
@@ -15,12 +16,19 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 MOST_DEFAULT_WORKERS = 8  # more would add memory, and wait for the GIL or the disk
+REMOTE_WORKERS = 6
+CGROUP = Path("/sys/fs/cgroup")
+CPU_QUOTA_FILES = (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"))  # a container's: v2, v1
 
 
-def default_workers() -> int:
-    """One per usable core, and one more to run while another waits for the disk."""
+def default_workers(*, is_remote: bool = False) -> int:
+    """One per usable core, and one more to run while another waits for the disk. Requests need no core."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores + 1, MOST_DEFAULT_WORKERS)
+    for names in CPU_QUOTA_FILES:
+        with suppress(OSError, ValueError):  # no such file, or no quota
+            quota, period = map(int, " ".join((CGROUP / name).read_text() for name in names).split())
+            cores = min(cores, -(-quota // period)) if quota > 0 else cores
+    return REMOTE_WORKERS if is_remote else min(cores + 1, MOST_DEFAULT_WORKERS)
 
 
 def in_flight(workers: int) -> int:

@@ -6,6 +6,7 @@ from typing import Any
 
 from ...core.errors import CheckpointNotFoundError, some
 from ...core.model import Checkpoint
+from ...core.remote import for_each
 from ...formats.torch_reader import open_archive
 from ..candidates import Kind, choose
 from ..hints import Hints
@@ -27,7 +28,8 @@ def read(path: Path, hints: Hints) -> Checkpoint | None:
     names = {keys: name for name, keys in folder.keys.items()}
     kinds = {keys: _kind(folder, name) for keys, name in names.items()}
     choice = choose(kinds, hints.weights, inner, lightning=LIGHTNING_KEY in progress)
-    tensors = {name: folder.tensor(names[keys]) for name, keys in choice.keys.items()}
+    opened = for_each(lambda keys: folder.tensor(names[keys]), choice.keys.values(), near=inner)
+    tensors = dict(zip(choice.keys, opened, strict=True))
     step = folder.value(names[choice.step]) if choice.step else progress.get("global_step")
     return Checkpoint(
         "dcp",

@@ -9,6 +9,7 @@ from typing import Any
 from ...core.errors import DamagedCheckpointError, parsing, some
 from ...core.files import File
 from ...core.model import Checkpoint, Tensors
+from ...core.remote import for_each
 from ...core.tensors import LazyTensor
 from ...formats.inert_pickle import Instance
 from ...formats.torch_reader import TorchArchive, open_archive, tensor_record
@@ -90,7 +91,7 @@ def _with_masters(tag: Tag) -> Weights:
     frozen = _frozen_parameters(tag.model, tag.every_rank(tag.model_files, ranks)) if is_stage_3 else {}
 
     groups = [_shapes(group) for group in state["param_shapes"]]
-    first, *_ = everyone = [Masters.read(path) for path in paths]
+    first, *_ = everyone = for_each(Masters.read, paths, near=tag.folder)
     for path, masters in zip(paths, everyone, strict=True):
         if (masters.ranks, masters.stage == 3, len(masters.groups)) != (ranks, is_stage_3, len(groups)):
             raise DamagedCheckpointError(f"{path} belongs to another save than the rest of its folder.")
@@ -128,8 +129,7 @@ def _frozen_parameters(first: TorchArchive, paths: Sequence[Path]) -> dict[str, 
     """In stage 3 they are cut like the others, but each piece is a tensor of its own in its rank's model file."""
     shapes = _shapes(first.root.get("frozen_param_shapes") or {})
     if not shapes:
-        for path in paths:
-            _require_finished(path)
+        for_each(_require_finished, paths, near=first.file.path)
         return {}
 
     widths = {name: zero.piece_size(shape, len(paths)) for name, shape in shapes.items()}

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from ...core.compare import identical
 from ...core.errors import DamagedCheckpointError, UnsupportedCheckpointError, some
+from ...core.remote import for_each
 from ...core.tensors import LazyTensor
 from .layouts import Layout, Partition
 from .shards import Rank, Shards
@@ -41,7 +42,7 @@ def assemble(shards: Shards) -> Assembly:
     owned: set[str] = set()
     seen: dict[str, None] = {}
     for pp, stage in enumerate(shards.stages):
-        ranks = [Rank(path) for path in shards.rank_paths(pp)]
+        ranks = for_each(Rank, shards.rank_paths(pp), near=shards.folder)
         layouts = {module: layout for layout in stage.layouts for module in layout.modules}
         held = dict.fromkeys(name for rank in ranks for name in rank.values)
         seen |= held
@@ -49,6 +50,8 @@ def assemble(shards: Shards) -> Assembly:
         # layout is the reverse: its metadata lists the whole model, and its rank files hold only their own stage.
         if not stage.is_older and (absent := sorted(stage.required - held.keys())):
             raise DamagedCheckpointError(f"{ranks[0].path} lacks {some(absent)}, which its metadata lists.")
+        needed = [(rank, name) for name in held if name in stage.partitions for rank in ranks]
+        for_each(lambda pair: pair[0].open_ahead(pair[1]), needed, near=shards.folder)
         for name in held:
             if name in stage.partitions:
                 assembly.add(name, ranks, stage.partitions[name], layouts)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ...core.errors import CheckpointError, DamagedCheckpointError, UnsupportedCheckpointError, parsing, some
+from ...core.remote import is_remote
 from ...core.tensors import LazyTensor
 from ...formats.inert_pickle import Instance
 from ...formats.json_file import read_json
@@ -25,6 +26,10 @@ class Rank:
     def __init__(self, path: Path) -> None:
         self.path, self._archive = path, open_archive(path)
         self.values: dict[str, Any] = self._archive.root
+        self._tensor_folder = path.with_name(f"{path.name}.tensors")
+        self._opened: dict[str, LazyTensor] = {}
+        if is_remote(path):
+            list(self._tensor_folder.iterdir())  # now, or each of the threads that open its files would
         if not isinstance(self.values, dict):
             raise DamagedCheckpointError(f"{path} is not a state dict: {describe(self.values)}.")
         for name, value in self.values.items():
@@ -32,13 +37,18 @@ class Rank:
                 raise DamagedCheckpointError(f"{name} in {path} is not a tensor: {describe(value)}.")
 
     def tensor(self, name: str) -> LazyTensor:
+        if name in self._opened:
+            return self._opened.pop(name)
         if name not in self.values:
             raise DamagedCheckpointError(f"{self.path} lacks {name}.")
         if not _is_reference(value := self.values[name]):
             return self._archive.tensor(value, name)
         with parsing(self.path):
-            archive = open_archive(Path(f"{self.path}.tensors/tensor_{value.attributes['tid']:d}.pt"))
+            archive = open_archive(self._tensor_folder / f"tensor_{value.attributes['tid']:d}.pt")
         return archive.tensor(archive.root, name)
+
+    def open_ahead(self, name: str) -> None:
+        self._opened[name] = self.tensor(name)
 
 
 def _is_reference(value: Any) -> bool:
