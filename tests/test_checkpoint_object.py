@@ -10,6 +10,7 @@ import torch
 import transformers
 from torch import nn
 from transformers import AutoModelForCausalLM
+from transformers.trainer_pt_utils import AcceleratorConfig
 
 from optimum_ckpt import (
     CheckpointNotFoundError,
@@ -184,10 +185,7 @@ def test_training_arguments_from_other_hardware(case, name, expected):
 
 def test_training_arguments_run_nothing_and_forget_the_gpu(tmp_path, caplog):
     saved = transformers.Seq2SeqTrainingArguments("run", predict_with_generate=True, use_cpu=True, report_to=[])
-    repeated = [0]
-    for _ in range(60):
-        repeated = [repeated, repeated]
-    vars(saved).update(run_name=Trap(tmp_path / "ran"), to_dict=1, repeated=repeated, data=Path("a/b"), tf32=True)
+    vars(saved).update(run_name=Trap(tmp_path / "ran"), to_dict=1, data=Path("a/b"), tf32=True)
     vars(saved).update(_setup_devices=torch.device("cuda", 3), _n_gpu=8, model_init_kwargs={"dtype": torch.bfloat16})
     torch.save(saved, tmp_path / "training_args.bin")
 
@@ -198,6 +196,13 @@ def test_training_arguments_run_nothing_and_forget_the_gpu(tmp_path, caplog):
     assert (arguments.run_name, arguments.data, arguments.to_dict()["tf32"]) == (None, "a/b", True)
     assert arguments.model_init_kwargs == {"dtype": torch.bfloat16}
     assert (arguments.device.type, arguments.n_gpu) == ("cpu", 0)
+
+    for _ in range(60):
+        saved.data = AcceleratorConfig(split_batches=saved.data, even_batches=saved.data)
+    torch.save(saved, tmp_path / "training_args.bin")
+    repeated = HuggingFaceCheckpoint.from_directory(tmp_path).get_training_arguments().data
+    is_built_once = repeated.split_batches is repeated.even_batches
+    assert is_built_once
 
     torch.save(Trap(tmp_path / "ran"), tmp_path / "training_args.bin")
     with pytest.raises(DamagedCheckpointError, match="mkdir, which was not run"):
@@ -236,7 +241,7 @@ def test_hugging_face_preprocessors_use_their_own_files(tmp_path):
 
 def test_from_model_writes_everything_or_nothing(tmp_path):
     with pytest.raises(OptionError, match="cannot be pickled"):
-        HuggingFaceCheckpoint.from_model(Plain(), path=tmp_path / "a", preprocessor=lambda text: text)
+        HuggingFaceCheckpoint.from_model(Plain(), path=tmp_path, preprocessor=lambda text: text)
     assert not snapshot(tmp_path)
     HuggingFaceCheckpoint.from_model(Plain(), path=tmp_path)
     with pytest.raises(OutputError, match="not an empty folder"):
@@ -262,6 +267,8 @@ def test_bad_arguments(tmp_path):
         HuggingFaceCheckpoint.from_directory(tmp_path / "absent")
     with pytest.raises(OptionError, match="Did you mean 'config'"):
         HuggingFaceCheckpoint.from_directory(tmp_path, confg="a")
+    with pytest.raises(OptionError, match="not a local folder"):
+        HuggingFaceCheckpoint.from_directory("memory://bucket/step")
     with pytest.raises(OptionError, match="model or its class"):
         checkpoint.get_model("llama")
     with pytest.raises(OptionError, match="already built"):

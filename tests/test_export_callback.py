@@ -19,6 +19,7 @@ from optimum_ckpt import (
     ExportCallback,
     OptionError,
     OutputError,
+    consolidate,
     quantize,
 )
 
@@ -127,6 +128,13 @@ def test_an_export_does_not_bring_a_rotated_checkpoint_back(tmp_path, model):
     make_trainer(tmp_path, model, callback, probe, save_steps=2, save_total_limit=1).train()
     assert names_in(tmp_path) == ["checkpoint-6"]
     assert [release.output for release in callback.exports] == [tmp_path / "checkpoint-6/quantized"]
+
+
+def test_exports_can_go_to_object_storage(tmp_path, model):
+    callback = ExportCallback(f"memory://{tmp_path.name}/step-{{step}}")
+    make_trainer(tmp_path / "run", model, callback, save_steps=3, save_total_limit=1).train()
+    assert [release.output.name for release in callback.exports] == ["step-3", "step-6"]
+    assert_same_tensors(tensors_in(consolidate(str(callback.exports[-1]), tmp_path / "back").output), weights(model))
 
 
 def test_without_hard_links_training_waits_instead(tmp_path, model, monkeypatch):

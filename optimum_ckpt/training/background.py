@@ -1,6 +1,5 @@
 """Runs exports on a background thread, one at a time."""
 
-import threading
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -129,9 +128,8 @@ class Exporter:
 
     @staticmethod
     def _explain(step: int, error: BaseException, snapshot: Snapshot | None) -> CheckpointError:
-        is_ours = isinstance(error, CheckpointError)
-        reason = str(error) if is_ours else f"{type(error).__name__}: {error}"
-        if not is_ours and not threading.main_thread().is_alive():
+        reason = str(error) if isinstance(error, CheckpointError) else f"{type(error).__name__}: {error}."
+        if isinstance(error, RuntimeError) and "interpreter shutdown" in reason:
             reason = "the process ended first. Run `optimum-cli ckpt export` on it."
         message = f"Step {step} was not exported: {snapshot.in_original_terms(reason) if snapshot else reason}"
         explained = type(error)(message) if isinstance(error, CheckpointError) else OutputError(message)

@@ -19,14 +19,14 @@ from ..api.options import Options, Place
 from ..api.writing import Conversion
 from ..backends import read_checkpoint
 from ..backends.hints import Hints
-from ..backends.locate import local_path, locate
+from ..backends.locate import as_path, locate
 from ..core.errors import CheckpointNotFoundError, OptionError, OutputError
 from ..core.files import files_of
-from ..execution.commit import commit, staging_for
+from ..core.remote import is_remote
 from .arguments import ARGUMENTS_NAME, read_training_arguments
 from .loading import UNTIED, load_adapters, load_tensors, misfit, refusal
 from .preprocessor import load_preprocessor, save_preprocessor
-from .saving import has_tokenizer, save_model, unwrapped
+from .saving import filling, has_tokenizer, save_model, unwrapped
 
 RAY_INNER_NAME = "checkpoint"  # where Ray's Trainer callback puts the Trainer's folder
 
@@ -53,20 +53,18 @@ class HuggingFaceCheckpoint:
         """Saves a transformers or PEFT model, or a plain module's state, to a folder that is new or empty."""
         if not isinstance(model, torch.nn.Module):
             raise OptionError(f"`model` must be a torch module, not a {type(model).__name__}.")
-        folder = _require_empty(local_path(path))
-        with staging_for(folder) as staging:
+        folder = _require_empty(_local(path))
+        with filling(folder) as staging:
             if preprocessor is not None:
                 save_preprocessor(preprocessor, tokenizer, staging)
             if tokenizer is not None:
                 tokenizer.save_pretrained(staging)
             save_model(model, staging)
-            names = [str(file.relative_to(staging)) for file in staging.rglob("*") if file.is_file()]
-            commit(staging, folder, sorted(names, key=lambda name: ("model" in name, "index" in name)), ())
         return cls(folder)
 
     @classmethod
     def from_directory(cls, path: Place, **options: Any) -> "HuggingFaceCheckpoint":
-        return cls(local_path(path), **options)
+        return cls(_local(path), **options)
 
     @classmethod
     def from_checkpoint(cls, checkpoint: Any, **options: Any) -> "HuggingFaceCheckpoint":
@@ -75,7 +73,7 @@ class HuggingFaceCheckpoint:
             return cls(checkpoint._source, **(checkpoint._options | options))
         if not isinstance(checkpoint, _ray_checkpoint()):
             raise OptionError(f"Expected a ray.train.Checkpoint, not a {type(checkpoint).__name__}.")
-        return cls(local_path(checkpoint.path) if checkpoint.filesystem.type_name == "local" else checkpoint, **options)
+        return cls(as_path(checkpoint.path) if checkpoint.filesystem.type_name == "local" else checkpoint, **options)
 
     def to_ray(self) -> Any:
         """A `ray.train.Checkpoint` of the same files, for `ray.train.report`."""
@@ -99,7 +97,7 @@ class HuggingFaceCheckpoint:
 
     def to_directory(self, path: Place | None = None) -> str:
         """Copies its files to `path`, which must be new or empty, or to a temporary folder that the caller removes."""
-        target = Path(tempfile.mkdtemp(prefix="optimum-ckpt-")) if path is None else local_path(path)
+        target = Path(tempfile.mkdtemp(prefix="optimum-ckpt-")) if path is None else _local(path)
         if target.resolve() == self.path.resolve():
             return str(target)
         if target.resolve().is_relative_to(self.path.resolve()):
@@ -222,6 +220,12 @@ class HuggingFaceCheckpoint:
             if any(report.values()) or twin.state_dict().keys() != model.state_dict().keys():
                 raise refusal(model, reason)
             model.load_state_dict(twin.state_dict())
+
+
+def _local(place: Place) -> Path:
+    if is_remote(path := as_path(place)):
+        raise OptionError(f"{place} is not a local folder. For remote storage, use a ray.train.Checkpoint or `export`.")
+    return path
 
 
 def _require_empty(folder: Path) -> Path:

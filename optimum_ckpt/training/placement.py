@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..api.options import Options, Place
-from ..backends.locate import local_path
+from ..backends.locate import as_path
 from ..core.errors import OptionError, OutputError
 from ..formats.manifest import MANIFEST_NAME, is_release
 
@@ -25,10 +25,10 @@ class Placement:
 
     @staticmethod
     def choose(args: Any, output: Place | None, options: Options, only_at_end: bool) -> "Placement":
-        run, is_rotated = local_path(args.output_dir).resolve(), (args.save_total_limit or 0) > 0
+        run, is_rotated = as_path(args.output_dir).resolve(), (args.save_total_limit or 0) > 0
         own, word = CHECKPOINT + STEP, "quantized" if options.scheme else "exported"
         if output is not None:
-            pattern = local_path(output).resolve()
+            pattern = as_path(output).resolve()
         elif only_at_end:
             pattern = run / word
         elif is_rotated:
@@ -49,7 +49,7 @@ class Placement:
         return self.run / f"{CHECKPOINT}{step}"
 
     def destination(self, step: int) -> Path:
-        return Path(str(self.pattern).replace(STEP, str(step)))
+        return as_path(str(self.pattern).replace(STEP, str(step)))
 
     def owner(self, step: int) -> Path | None:
         """The checkpoint, if the export goes inside it."""

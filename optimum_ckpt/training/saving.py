@@ -1,7 +1,10 @@
 """Writes what lives in the training process: a model, or only what describes it."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from accelerate.utils import extract_model_from_parallel
@@ -27,6 +30,19 @@ def identity_of(tensor: Any) -> tuple[Any, ...]:
 
 def has_tokenizer(folder: Path) -> bool:
     return any(next(folder.glob(pattern), None) for pattern in TOKENIZER_PATTERNS)
+
+
+@contextmanager
+def filling(folder: Path) -> Iterator[Path]:
+    """A hidden folder whose files then move into `folder`, the weights last, so that a failed save does not load."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(prefix=".", dir=folder) as staging:
+        yield Path(staging)
+        endings = (".safetensors", ".bin", ".index.json")
+        for path in sorted(
+            Path(staging).iterdir(), key=lambda each: (each.name.endswith(endings), "index" in each.name)
+        ):
+            path.rename(folder / path.name)
 
 
 def save_model(model: Any, folder: Path) -> None:
