@@ -15,6 +15,7 @@ from .dtypes import UINT8, DType
 from .remote import for_each
 from .strided import gather
 
+MAX_PARTS = 1 << 12  # experts, layers or heads in one tensor
 PIECE = 1 << 20  # elements handled at once: large enough to hide Python, small enough to stay in the CPU's cache
 
 
@@ -80,7 +81,7 @@ class LazyTensor(ABC):
 
     def chunk(self, count: int, axis: int = 0) -> list["LazyTensor"]:
         """`count` equal parts."""
-        if not 0 < count <= self.shape[axis]:
+        if not 0 < count <= min(self.shape[axis], MAX_PARTS):
             raise ValueError(f"axis {axis} of {list(self.shape)} cannot have {count} parts")
         return self.split([self.shape[axis] // count] * count, axis)
 
