@@ -9,6 +9,7 @@ from itertools import accumulate, takewhile
 from pathlib import Path
 
 from ..core.errors import CheckpointNotFoundError, OptionError, some
+from ..core.names import MAX_NAME_LENGTH
 
 Keys = tuple[str, ...]  # the way to a value through nested dicts and lists
 
@@ -35,6 +36,7 @@ class Choice:
 
 def choose(entries: Mapping[Keys, Kind], wanted: str | None, source: Path, *, lightning: bool = False) -> Choice:
     """The one set of weights in `entries`, or the one that `wanted` names. A note lists all other tensors."""
+    entries = {keys: kind for keys, kind in entries.items() if _has_short_name(keys, kind)}
     optimizers = {keys[: keys.index("param_groups")] for keys in entries if "param_groups" in keys}
     rest = {keys: kind for keys, kind in entries.items() if not _is_in_training_state(keys, optimizers)}
     weights = [keys for keys, kind in rest.items() if kind != Kind.OTHER and not STATE_VALUE.fullmatch(keys[-1])]
@@ -49,6 +51,14 @@ def choose(entries: Mapping[Keys, Kind], wanted: str | None, source: Path, *, li
     counters = [keys for keys, kind in rest.items() if kind == Kind.OTHER and keys[-1] in STEP_NAMES]
     step = min(counters, key=lambda keys: (len(keys), STEP_NAMES.index(keys[-1])), default=None)
     return Choice(chosen, step, [f"Left out {some(left_out, 6)}{origin}."] if left_out else [])
+
+
+def _has_short_name(keys: Keys, kind: Kind) -> bool:
+    """The patterns take quadratic time. A plain value under a long key, such as a cached prompt, is passed over."""
+    is_short = sum(map(len, keys)) + len(keys) <= MAX_NAME_LENGTH + 1
+    if not is_short and kind != Kind.OTHER:
+        raise ValueError(f"a name that begins {keys[0][:60]!r} has more than {MAX_NAME_LENGTH:,} characters")
+    return is_short
 
 
 def _is_in_training_state(keys: Keys, optimizers: set[Keys]) -> bool:

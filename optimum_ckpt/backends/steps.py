@@ -73,4 +73,4 @@ def metrics_at(state: dict[str, Any] | None, number: int | None) -> dict[str, fl
                 is_wanted = is_evaluation or (key == "loss" and step <= (number or 0))
                 if is_wanted and type(value) in (int, float):
                     metrics[key] = value
-    return {key: value for key, value in metrics.items() if math.isfinite(value)}
+        return {key: value for key, value in metrics.items() if math.isfinite(value)}

@@ -5,9 +5,16 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+MAX_MESSAGE_LENGTH = 4000
+
 
 class CheckpointError(Exception):
     """Base class of every error that optimum-ckpt raises."""
+
+    def __str__(self) -> str:
+        """Messages quote the checkpoint, whose values may be of any length. The cause and the advice are the ends."""
+        text, half = super().__str__(), MAX_MESSAGE_LENGTH // 2
+        return text if len(text) <= MAX_MESSAGE_LENGTH else f"{text[:half]} ... {text[-half:]}"
 
 
 class CheckpointNotFoundError(CheckpointError):

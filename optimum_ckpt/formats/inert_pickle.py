@@ -12,9 +12,10 @@ from typing import Any
 
 import numpy as np
 
+from .pickle_limits import CONTAINERS, SHORT_TEXT, require_proportionate, safe_key, shallow_tuple
+
 MAX_BYTES = 256 << 20
-MAX_KEY_DEPTH = 4
-MAX_KEY_LENGTH = 16
+MAX_NAME = 256
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,9 @@ class Instance:
     @property
     def attributes(self) -> dict[str, Any]:
         """Its attributes, whether it kept them in a dict or in slots."""
-        parts = self.state if isinstance(self.state, tuple) else (self.state,)
+        if isinstance(self.state, dict):
+            return self.state
+        parts = self.state[:2] if isinstance(self.state, tuple) else ()
         return {key: value for part in parts if isinstance(part, dict) for key, value in part.items()}
 
     def __repr__(self) -> str:
@@ -56,21 +59,37 @@ def unpickle(data: bytes, position: int = 0, compact: Mapping[str, Callable[[Any
     stack: list[Any] = []
     outer_stacks: list[list[Any]] = []
     memo: dict[int, Any] = {}
-    size, memoized, recalled = len(data), 0, _recalled(data) if compact else None
+    repeated: list[Any] = []
+    depths: dict[int, int] = {}
+    start, size, memoized, recalled = position, len(data), 0, _recalled(data) if compact else None
     while position < size:
         operation, width, decode = _OPCODES[data[position]]
         position += 1
+        if operation == "memoize":  # a third of all opcodes
+            if recalled is None or memoized in recalled:
+                memo[memoized] = stack[-1]
+            memoized += 1
+            continue
         if width:
-            number = data[position] if width == 1 else int.from_bytes(data[position : position + width], "little")
+            if position + width > size:
+                break
+            number = data[position] if width == 1 else _NUMBERS[width](data, position)[0]
             position += width
 
         # Ordered by how often they occur in checkpoints.
         if operation == "get":
-            stack.append(memo[number])
-        elif operation == "memoize":
-            if recalled is None or memoized in recalled:
-                memo[memoized] = stack[-1]
-            memoized += 1
+            stack.append(value := memo[number])
+            if len(value) > SHORT_TEXT if (kind := type(value)) is str or kind is bytes else kind in CONTAINERS:
+                repeated.append(value)
+        elif operation == "tuple":  # `decode` is its length, or None for all since the mark
+            if decode:
+                stack[-decode] = shallow_tuple(stack[-decode:], depths)
+                del stack[len(stack) - decode + 1 :]
+            else:
+                items, stack = stack, outer_stacks.pop()
+                stack.append(shallow_tuple(items, depths))
+        elif operation == "stack":
+            decode(stack)
         elif operation == "put":
             memo[number] = stack[-1]
         elif operation == "number":
@@ -88,8 +107,6 @@ def unpickle(data: bytes, position: int = 0, compact: Mapping[str, Callable[[Any
         elif operation == "marked":
             items, stack = stack, outer_stacks.pop()
             decode(stack, items)
-        elif operation == "stack":
-            decode(stack)
         elif operation == "build":
             state = stack.pop()
             if type(target := stack[-1]) is Instance:  # otherwise a state dict receiving its `_metadata`
@@ -99,9 +116,10 @@ def unpickle(data: bytes, position: int = 0, compact: Mapping[str, Callable[[Any
         elif operation == "global":
             if (middle := data.find(b"\n", position)) < 0 or (end := data.find(b"\n", middle + 1)) < 0:
                 break
-            stack.append(Global(data[position:end].decode().replace("\n", ".")))
+            stack.append(Global(data[position:end].decode().replace("\n", ".")[:MAX_NAME]))
             position = end + 1
         elif operation == "stop":
+            require_proportionate(repeated, position - start)
             return stack.pop(), position
         elif operation != "skip":
             raise ValueError(f"pickle opcode {data[position - 1]:#04x} is not one that checkpoints use")
@@ -119,16 +137,6 @@ def _recalled(data: bytes, step: int = 1 << 20) -> set[int]:
     return found
 
 
-def _key(value: Any, depth: int = MAX_KEY_DEPTH) -> Any:
-    """`value`, if hashing it is safe: a deeply nested tuple would overflow the C stack."""
-    if type(value) is tuple:
-        if not depth or len(value) > MAX_KEY_LENGTH:
-            raise ValueError("a key is too long or nested too deeply")
-        for item in value:
-            _key(item, depth - 1)
-    return value
-
-
 def _container(target: Any, kind: type) -> Any:
     if type(target) is not Instance:
         return target
@@ -138,7 +146,10 @@ def _container(target: Any, kind: type) -> Any:
 
 
 def _set_items(stack: list[Any], items: list[Any]) -> None:
-    _container(stack[-1], dict).update(zip(map(_key, items[::2]), items[1::2], strict=True))
+    if type(target := _container(stack[-1], dict)) is not dict:
+        raise ValueError("the pickle sets items of something that is not a dict")
+    for place in range(0, len(items), 2):
+        target[key if type(key := items[place]) is str else safe_key(key)] = items[place + 1]
 
 
 def _append(stack: list[Any], items: list[Any]) -> None:
@@ -183,8 +194,8 @@ def _text(raw: bytes) -> str:
     return raw.decode("utf-8", "surrogatepass")
 
 
-def _tuple_of(count: int) -> Callable[[list[Any]], None]:
-    return lambda stack: stack.append(tuple(_take(stack, count)))
+def _global_from(stack: list[Any]) -> None:
+    stack.append(Global(".".join(part[:MAX_NAME] for part in _take(stack, 2))[:MAX_NAME]))
 
 
 # opcode: (operation, bytes of its numeric argument, helper)
@@ -217,15 +228,15 @@ _TABLE: dict[bytes, tuple[str, int, Any]] = {
     pickle.EMPTY_LIST: ("new", 0, list),
     pickle.EMPTY_SET: ("new", 0, list),
     pickle.EMPTY_DICT: ("new", 0, dict),
-    pickle.TUPLE: ("marked", 0, lambda stack, items: stack.append(tuple(items))),
-    pickle.FROZENSET: ("marked", 0, lambda stack, items: stack.append(tuple(items))),
+    pickle.TUPLE: ("tuple", 0, None),
+    pickle.FROZENSET: ("tuple", 0, None),
     pickle.SETITEMS: ("marked", 0, _set_items),
     pickle.APPENDS: ("marked", 0, _append),
     pickle.ADDITEMS: ("marked", 0, _append),
     pickle.POP_MARK: ("marked", 0, lambda stack, items: None),
-    pickle.TUPLE1: ("stack", 0, _tuple_of(1)),
-    pickle.TUPLE2: ("stack", 0, _tuple_of(2)),
-    pickle.TUPLE3: ("stack", 0, _tuple_of(3)),
+    pickle.TUPLE1: ("tuple", 0, 1),
+    pickle.TUPLE2: ("tuple", 0, 2),
+    pickle.TUPLE3: ("tuple", 0, 3),
     pickle.SETITEM: ("stack", 0, lambda stack: _set_items(stack, _take(stack, 2))),
     pickle.APPEND: ("stack", 0, lambda stack: _append(stack, _take(stack, 1))),
     pickle.POP: ("stack", 0, list.pop),
@@ -234,7 +245,8 @@ _TABLE: dict[bytes, tuple[str, int, Any]] = {
     pickle.NEWOBJ_EX: ("stack", 0, _call_with_keywords),
     pickle.BUILD: ("build", 0, None),
     pickle.BINPERSID: ("stack", 0, lambda stack: stack.append(Instance("persistent_id", stack.pop()))),
-    pickle.STACK_GLOBAL: ("stack", 0, lambda stack: stack.append(Global(".".join(_take(stack, 2))[:256]))),
+    pickle.STACK_GLOBAL: ("stack", 0, _global_from),
     pickle.GLOBAL: ("global", 0, None),
 }
+_NUMBERS = {width: struct.Struct(f"<{code}").unpack_from for width, code in ((2, "H"), (4, "I"), (8, "Q"))}
 _OPCODES = [_TABLE.get(bytes([code]), ("unknown", 0, None)) for code in range(256)]

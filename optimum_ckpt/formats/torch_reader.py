@@ -49,8 +49,7 @@ class ZipArchive(TorchArchive):
             self._folder = next(iter(self._zip.entries), "").partition("/")[0]
             if f"{self._folder}/data.pkl" not in self._zip.entries:
                 raise UnsupportedCheckpointError(f"{file.path} is a zip archive, but not one that torch.save wrote.")
-            order = f"{self._folder}/byteorder"
-            if order in self._zip.entries and self._zip.entries[order].nbytes != len("little"):
+            if self._zip.size_of(f"{self._folder}/byteorder") not in (None, len("little")):
                 raise _big_endian(file)
             data = self._zip.read(f"{self._folder}/data.pkl", inert_pickle.MAX_BYTES)
             self.root, _ = (_unpickle_cached if len(data) <= CACHED_PICKLE_BYTES else unpickle)(data)
@@ -86,7 +85,7 @@ class LegacyArchive(TorchArchive):
                 for _ in range(5):
                     value, position = unpickle(data, position)
                     found.append(value)
-            except (Truncated, KeyError):  # a KeyError is a memo index cut in two
+            except Truncated:
                 continue
             return found, position
         raise ValueError("its pickles are cut short, corrupt or too long")

@@ -9,7 +9,6 @@ import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
 
 import numpy as np
 
@@ -34,11 +33,7 @@ PEEK_BYTES = 1024
 ALIGNMENT = 64
 
 
-class Entry(NamedTuple):
-    header: int
-    nbytes: int
-    crc: int
-    is_compressed: bool
+Entry = tuple[int, int, int, int]  # the local header's offset, the size, the CRC and the compression method
 
 
 class Zip:
@@ -53,14 +48,17 @@ class Zip:
         self.entries = self._read_directory()
 
     def storage(self, name: str) -> Storage:
-        entry = self.entries[name]
-        if entry.is_compressed:
+        header, nbytes, crc, method = self.entries[name]
+        if method:
             raise UnsupportedCheckpointError(f"{self.file.path} has been compressed. Load and save it again in torch.")
-        magic, name_length, extra_length = LOCAL.unpack(self._bytes(entry.header, LOCAL.size))
-        start = entry.header + LOCAL.size + name_length + extra_length
-        if magic != LOCAL_MAGIC or start + entry.nbytes > self.size:
+        magic, name_length, extra_length = LOCAL.unpack(self._bytes(header, LOCAL.size))
+        start = header + LOCAL.size + name_length + extra_length
+        if magic != LOCAL_MAGIC or start + nbytes > self.size:
             raise ValueError(f"the entry {name} is not where the directory says")
-        return Storage(self.file, self.start + start, entry.nbytes, entry.crc or None)  # torch can be told to write 0
+        return Storage(self.file, self.start + start, nbytes, crc or None)  # torch can be told to write 0
+
+    def size_of(self, name: str) -> int | None:
+        return self.entries[name][1] if name in self.entries else None
 
     def read(self, name: str, most: int) -> bytes:
         storage = self.storage(name)
@@ -93,15 +91,17 @@ class Zip:
 
         directory, position, entries = self._bytes(offset, length), 0, {}
         while position < length:
-            magic, method, crc, packed, nbytes, *lengths, header = CENTRAL.unpack_from(directory, position)
+            magic, method, crc, packed, nbytes, named, extended, commented, header = CENTRAL.unpack_from(
+                directory, position
+            )
             if magic != CENTRAL_MAGIC:
                 raise ValueError("its zip directory is corrupt")
             name = position + CENTRAL.size
-            extra = name + lengths[0]
+            extra = name + named
             if SEE_ZIP64 in (nbytes, packed, header):
-                nbytes, packed, header = _widened((nbytes, packed, header), directory[extra : extra + lengths[1]])
-            entries[directory[name:extra].decode(errors="replace")] = Entry(header, nbytes, crc, method != 0)
-            position = name + sum(lengths)
+                nbytes, packed, header = _widened((nbytes, packed, header), directory[extra : extra + extended])
+            entries[directory[name:extra].decode("utf-8", "replace")] = header, nbytes, crc, method
+            position = extra + extended + commented
         return entries
 
 

@@ -5,8 +5,11 @@ from dataclasses import dataclass
 
 from ..core.boxes import Shape
 from ..core.model import Model
+from ..core.settings import count_setting
 
 Shapes = Iterator[tuple[str, Shape]]
+
+LAYER_KEYS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 
 
 @dataclass(frozen=True)
@@ -21,12 +24,12 @@ class Family:
 
 
 def layer_count(model: Model) -> int | None:
-    counts = (model.setting(key) for key in ("num_hidden_layers", "n_layer", "n_layers", "num_layers"))
+    counts = map(model.setting, LAYER_KEYS)
     return next((count for count in counts if type(count) is int), None)
 
 
 def _size(model: Model, key: str) -> int:
-    if type(size := model.setting(key)) is not int or size < 1:
+    if not (size := count_setting(model, key)):
         raise KeyError(key)
     return size
 
@@ -113,7 +116,7 @@ def _gpt2_outer(model: Model) -> Shapes:
 
 def _gpt2_layer(model: Model, number: int) -> Shapes:
     hidden = _size(model, "n_embd")
-    inner = model.setting("n_inner", 4 * hidden)
+    inner = count_setting(model, "n_inner") or 4 * hidden
     yield from (*_layer_norm("ln_1", hidden), *_layer_norm("ln_2", hidden))
     convolutions = {"attn.c_attn": (hidden, 3 * hidden), "attn.c_proj": (hidden, hidden)}
     for name, shape in (convolutions | {"mlp.c_fc": (hidden, inner), "mlp.c_proj": (inner, hidden)}).items():

@@ -7,7 +7,8 @@ from itertools import islice
 
 from ..core.errors import DamagedCheckpointError, some
 from ..core.model import Model
-from .architectures import FAMILIES, Family, Shapes, layer_count
+from ..core.settings import count_setting, require_common_settings
+from .architectures import FAMILIES, LAYER_KEYS, Family, Shapes, layer_count
 from .ties import head_and_embedding, is_tied
 
 STANDARD_CLASS = re.compile(r"\w+(ForCausalLM|Model|Classification|ForQuestionAnswering)")
@@ -19,7 +20,10 @@ MOST_REPORTED = 1000
 def check_complete(model: Model) -> Model:
     if not model.is_transformers:
         return model
-    family = family_of(model)
+    require_common_settings(model)
+    if family := family_of(model):
+        for key in LAYER_KEYS:
+            count_setting(model, key)
     _check_layers(model, exact=family is not None)
     if family is None or is_packed(model):
         _check_vocabulary(model)

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from ..core.errors import DamagedCheckpointError
 from ..core.model import Model
+from ..core.names import require_plain_names
 from .completeness import family_of
 
 # Left by torch.compile, activation checkpointing and FSDP, at any depth.
@@ -22,6 +23,7 @@ def renamed(model: Model, rename: Callable[[str], str]) -> Model:
 
 
 def strip_wrappers(model: Model) -> Model:
+    require_plain_names(model.tensors)
     model = renamed(model, lambda name: WRAPPERS.sub("", name))
     while model.tensors:
         unwrapped = renamed(model, lambda name: name.removeprefix(DATA_PARALLEL))

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from ...core.boxes import Shape
 from ...core.errors import UnsupportedCheckpointError, parsing
 from ...core.files import File
+from ...core.names import MAX_NAME_LENGTH, require_plain_names
 from ...formats.inert_pickle import Global, unpickle
 from ..candidates import OPTIMIZER_STATE, Keys
 from .ranks import natural_shape
@@ -55,7 +56,7 @@ def read_metadata(path: Path, shared: dict[Any, Any]) -> Metadata:
 
     @cache
     def kept_name(name: str) -> str | None:
-        return None if OPTIMIZER_STATE.search(name) else name
+        return None if len(name) <= MAX_NAME_LENGTH and OPTIMIZER_STATE.search(name) else name
 
     def index(state: dict[str, Any]) -> tuple[str, Shape | None] | None:
         if (name := kept_name(_key(state["fqn"]))) is None:
@@ -64,9 +65,9 @@ def read_metadata(path: Path, shared: dict[Any, Any]) -> Metadata:
         return name, shared.setdefault(offsets, offsets)
 
     def item(state: dict[str, Any]) -> Item:
-        if state.get("transform_descriptors"):
+        if transforms := state.get("transform_descriptors"):
             raise UnsupportedCheckpointError(
-                f"{path.parent} is compressed or encoded ({state['transform_descriptors'][0]!s:.40}), which is not "
+                f"{path.parent} is compressed or encoded ({_key(transforms[0]):.40}), which is not "
                 "supported. Load it in torch and save it again without extensions."
             )
         found = Item(_key(state["relative_path"]), int(state["offset"]), int(state["length"]))
@@ -87,6 +88,9 @@ def read_metadata(path: Path, shared: dict[Any, Any]) -> Metadata:
             metadata.keys[name] = tuple(map(_key, paths.get(name, (name,))))
             if not entry.name.endswith(".BytesStorageMetadata"):
                 metadata.tensors[name] = _layout(entry.attributes)
+        require_plain_names(metadata.tensors)
+        if sum(len(layout.chunks) for layout in metadata.tensors.values()) > size:  # entries can share one record
+            raise ValueError("it lists more chunks than it has bytes")
         root["storage_data"].pop(None, None)
         for (name, offsets), place in root["storage_data"].items():
             metadata.items.setdefault(name, {})[offsets] = place

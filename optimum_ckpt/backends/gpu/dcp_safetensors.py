@@ -11,6 +11,7 @@ from ...core.boxes import Box
 from ...core.errors import DamagedCheckpointError, parsing, some
 from ...core.files import File, Stored
 from ...core.model import Checkpoint, Model
+from ...core.names import require_plain_names
 from ...core.tensors import LazyTensor
 from ...formats.safetensors_file import read_safetensors
 from ..candidates import OPTIMIZER_STATE, Keys, Kind, choose
@@ -79,6 +80,7 @@ def _check_names(folder: Path, shards: list[re.Match[str]]) -> tuple[int, str]:
 def _pieces_in(path: Path) -> Iterator[tuple[str, Box, Stored]]:
     tensors, metadata = read_safetensors(File.at(path))
     with parsing(path):
+        require_plain_names(tensors)
         places = json.loads(metadata["DCP_SHARDING_INFO"])
         for name, piece in tensors.items():
             yield name, boxes.box_at(natural_shape(places[name]["saved_offsets"]), piece.shape), cast(Stored, piece)

@@ -13,6 +13,8 @@ from ...formats.torch_reader import describe, open_archive
 from .dtensor_records import RankReader
 from .packed_tiles import TileCollector
 
+MAX_RANK_TILES = 1 << 18
+
 
 @dataclass
 class Assembly:
@@ -28,7 +30,7 @@ class Assembly:
         archive = open_archive(path)
         if not isinstance(archive.root, dict):
             raise DamagedCheckpointError(f"{path} is not a state dict: {describe(archive.root)}.")
-        reader = RankReader(archive)
+        reader, count = RankReader(archive), 0
         with parsing(path):
             for name, value in archive.root.items():
                 if name.endswith("_flat_param"):
@@ -44,6 +46,8 @@ class Assembly:
                         f"{name} has shape {list(share.shape)} in {path}, but {list(shape)} on an earlier rank. "
                         "Are the files from one save?"
                     )
+                if (count := count + len(share.tiles)) > MAX_RANK_TILES:  # a few bytes can repeat thousands
+                    raise ValueError(f"it holds more than {MAX_RANK_TILES:,} pieces")
                 self.world = max(self.world, share.world)
                 for box, tensor in share.tiles:
                     self._tiles.add(name, box, tensor)

@@ -7,6 +7,7 @@ from typing import Any
 
 from ...core.errors import DamagedCheckpointError, UnsupportedCheckpointError, some
 from ...core.model import Model, Tensors
+from ...core.settings import count_setting
 from ...core.tensors import LazyTensor, concat
 
 MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
@@ -82,7 +83,7 @@ def to_transformers(model: Model, tensors: Tensors) -> Model:
     converted: dict[str, LazyTensor] = {}
     for name, tensor in tensors.items():
         if name in VOCABULARY:
-            rows = min(tensor.shape[0], model.setting("vocab_size", tensor.shape[0]))
+            rows = min(tensor.shape[0], count_setting(model, "vocab_size") or tensor.shape[0])
             converted[VOCABULARY[name]] = tensor.narrow(0, 0, rows)
             if rows < tensor.shape[0]:
                 model = model.noting(f"Cut {VOCABULARY[name]} from {tensor.shape[0]} padded rows to {rows}.")
@@ -115,16 +116,15 @@ def _is_called_for(model: Model, name: str) -> bool:
 
 
 def _heads(model: Model) -> tuple[int, int]:
-    heads = model.setting("num_attention_heads")
-    if type(heads) is not int or heads < 1:
+    if not (heads := count_setting(model, "num_attention_heads")):
         raise DamagedCheckpointError("The config lacks num_attention_heads, without which QKV cannot be split.")
-    return heads, model.setting("num_key_value_heads", heads)
+    return heads, count_setting(model, "num_key_value_heads") or heads
 
 
 def _split_qkv(model: Model, name: str, fused: LazyTensor) -> list[LazyTensor]:
     """Each key/value head in turn has the rows of its queries, of its key and of its value."""
     heads, groups = _heads(model)
-    size = model.setting("head_dim") or model.setting("hidden_size", 0) // heads
+    size = count_setting(model, "head_dim") or count_setting(model, "hidden_size") // heads
     if heads % groups or fused.shape[0] != (heads + 2 * groups) * size:
         raise DamagedCheckpointError(
             f"{name} has {fused.shape[0]} rows, which do not fit {heads} query and {groups} key/value heads of "

@@ -3,9 +3,10 @@
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
-from ...core.boxes import Box, Shape
+from ...core.boxes import Box, Shape, covers_once, shape_of
 from ...core.dtypes import DType
 from ...core.files import File, Storage, Stored
 from ...core.tensors import LazyTensor, Tiled, tile
@@ -57,9 +58,17 @@ class PackedTiles(Sequence[Tile]):
 
     def joined(self, shape: Shape) -> LazyTensor:
         """As `tile`, which raises ValueError unless they cover `shape` exactly once."""
-        tensor = tile(shape, self)
-        is_all = isinstance(tensor, Tiled) and len(tensor.tiles) == len(self)
-        return Tiled(tensor.dtype, shape, self) if is_all else tensor
+        if _is_plain_cover(shape, tuple([(form.box, form.shape, form.dtype.name) for form in self.forms])):
+            return Tiled(self.forms[0].dtype, shape, self)
+        return tile(shape, self)
+
+
+@lru_cache(maxsize=32)  # layers repeat the same few
+def _is_plain_cover(shape: Shape, tiles: tuple[tuple[Box, Shape, str], ...]) -> bool:
+    """Whether `tile` would accept them, and keep them all."""
+    fit = all(shape_of(box) == own and len(own) == len(shape) and 0 not in own for box, own, _ in tiles)
+    dtypes = {dtype for _, _, dtype in tiles}
+    return fit and len(tiles) > 1 and len(dtypes) == 1 and covers_once(shape, [box for box, _, _ in tiles])
 
 
 class TileCollector:

@@ -25,6 +25,9 @@ def require_ranks(folder: Path, files: Mapping[int, Path], count: int, name: str
 
 def natural_shape(sizes: Any) -> Shape:
     """A shape from a pickle, once it is known to be one."""
-    if len(sizes) > MAX_DIMENSIONS or not all(type(size) is int and 0 <= size < 1 << 56 for size in sizes):
-        raise ValueError("a shape is not a few natural numbers")
+    if len(sizes) > MAX_DIMENSIONS:
+        raise ValueError(f"a shape has more than {MAX_DIMENSIONS} dimensions")
+    for size in sizes:  # not `all`: DCP has millions of shapes
+        if type(size) is not int or not 0 <= size < 1 << 56:
+            raise ValueError("a shape is not a few natural numbers")
     return tuple(sizes)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ...core.errors import UnsupportedCheckpointError, parsing
+from ...core.names import require_plain_names
 from ...formats.json_file import read_json
 from ...formats.torch_reader import open_archive
 from .layouts import Fused, GroupedQuery, Layout, Partition
@@ -28,6 +29,7 @@ def read_stage(path: Path, adapter: str | None) -> Stage:
 
 
 def _current_stage(metadata: dict[str, Any], adapter: str | None) -> Stage:
+    require_plain_names(metadata["parameters"])
     partitions: dict[str, Partition | None] = {}
     required, tp_sizes = set(), [0]
     for listed, entry in metadata["parameters"].items():
@@ -69,6 +71,8 @@ def _layout(module: str, kind: str, spec: dict[str, Any]) -> Layout:
 def _grouped_query(stored: str, linears: list[str], spec: dict[str, Any]) -> GroupedQuery:
     *projections, output = linears
     heads, kv_heads, copies = spec["num_attention_heads"], spec["num_key_value_heads"], spec["kv_size_multiplier"]
+    if not all(type(count) is int and count > 0 for count in (heads, kv_heads, copies)):
+        raise ValueError(f"the head counts of {stored} are not positive integers")
     return GroupedQuery(stored, dict(zip("qkv", projections, strict=True)), output, heads, kv_heads, copies)
 
 

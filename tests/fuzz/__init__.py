@@ -1,0 +1,1 @@
+"""Fuzzing, run by hand. See __main__.py."""
