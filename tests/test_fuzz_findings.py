@@ -8,7 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from optimum_ckpt import CheckpointError, DamagedCheckpointError, consolidate, export, inspect_checkpoint
+from optimum_ckpt import CheckpointError, DamagedCheckpointError, consolidate, export, inspect_checkpoint, verify
 from optimum_ckpt.backends.gpu import dtensor_assembly
 from optimum_ckpt.formats.inert_pickle import unpickle
 
@@ -168,3 +168,23 @@ def test_an_empty_tensor_cannot_claim_endless_experts(tmp_path):
     safetensors.torch.save_file(stack, tmp_path / "model.safetensors")
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen3_moe"}))
     assert_refused(tmp_path, "cannot have")
+
+
+def test_a_long_best_checkpoint_is_not_searched(step):
+    (step / "trainer_state.json").write_text(json.dumps({"best_model_checkpoint": "_step=1_" * 100_000}))
+    assert [row.best for row in inspect_checkpoint(step.parent).steps] == [False]
+
+
+@pytest.mark.parametrize("name", ["a\0b", "\ud800"], ids=["null", "surrogate"])
+def test_a_manifest_names_possible_files(step, tmp_path, name):
+    export(step, release := tmp_path / "release")
+    edit_json(release / "manifest.json", files={name: {"bytes": 1, "sha256": ""}})
+    with pytest.raises(DamagedCheckpointError, match="not plain text"):
+        verify(release)
+
+
+def test_pieces_cannot_cut_every_axis(tmp_path):
+    places = {"DCP_SHARDING_INFO": json.dumps({"a.weight": {"saved_offsets": [1] * 12}})}
+    path = tmp_path / "shard-00001-model-00001-of-00001.safetensors"
+    safetensors.torch.save_file({"a.weight": torch.ones([1] * 12)}, path, places)
+    assert_refused(path, "more than 5 axes")

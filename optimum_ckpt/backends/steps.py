@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core.errors import DamagedCheckpointError, parsing
+from ..core.names import MAX_NAME_LENGTH
 from ..formats.json_file import read_json
 from ..formats.manifest import MANIFEST_NAME, is_release
 
@@ -28,7 +29,8 @@ class Step:
 
 
 def step_number(name: str) -> int | None:
-    return int(match[1] or match[2]) if (match := STEP_NAME.fullmatch(name)) else None
+    match = STEP_NAME.fullmatch(name) if len(name) <= MAX_NAME_LENGTH else None
+    return int(match[1] or match[2]) if match else None
 
 
 def list_steps(run: Path) -> list[Step]:

@@ -1,4 +1,4 @@
-"""What a tensor may be called. Names are matched against patterns, printed, and written as UTF-8."""
+"""What a checkpoint may call a tensor or a file. Names are matched against patterns, printed, and written as UTF-8."""
 
 import re
 from collections.abc import Iterable

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core.errors import DamagedCheckpointError, UnsupportedCheckpointError, parsing
+from ..core.names import require_plain_names
 from ..core.tensors import LazyTensor
 from .json_file import json_bytes, read_json
 
@@ -46,4 +47,5 @@ def read_digests(manifest: Path) -> dict[str, Digest]:
     if content.get("version") != VERSION:
         raise UnsupportedCheckpointError(f"{manifest} comes from a newer optimum-ckpt. Upgrade to read it.")
     with parsing(manifest):
+        require_plain_names(content["files"])
         return {name: Digest(entry["bytes"], entry["sha256"]) for name, entry in content["files"].items()}

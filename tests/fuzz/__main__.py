@@ -58,7 +58,8 @@ def calls(seed, output):
     if seed.name == "release":
         return [partial(verify, seed)]
     step = next(seed.glob("checkpoint-*"), seed)
-    found = [partial(consolidate, step, output, dry_run=True), partial(inspect_checkpoint, seed)]
+    options = {"lora_alpha": 8} if seed.name == "zero3-frozen" else {}
+    found = [partial(consolidate, step, output, dry_run=True, **options), partial(inspect_checkpoint, seed)]
     if step != seed:
         found += [partial(export, seed, output, step=which, dry_run=True) for which in ("latest", "best")]
         found += [partial(quantize, step, output, scheme=name, dry_run=True) for name in ("fp8", "bitnet", "q8_0")]
@@ -105,8 +106,10 @@ def main(work, *flags):
         kinds = {re.sub(r"\d+", "", path.name): path for path in reversed(paths)}  # the first rank stands for all
         files[seed] = list(kinds.values())
         for call in calls(seed, work / "output"):  # so that no import is timed
-            with suppress(CheckpointError):
+            try:
                 call()
+            except CheckpointError as error:
+                print(f"The sound {seed.name} gets no further than: {error}")
 
     resource.setrlimit(resource.RLIMIT_AS, (MEMORY_BYTES, MEMORY_BYTES))
     signal.signal(signal.SIGVTALRM, interrupt)

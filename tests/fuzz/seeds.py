@@ -15,7 +15,8 @@ from optimum_ckpt.core.dtypes import FLOAT32
 from optimum_ckpt.core.tensors import Constant
 from optimum_ckpt.formats.gguf_file import Encoded, GGMLQuantizationType, GGUFValue, GGUFValueType, gguf_bytes
 from tests.support.dtensor import run_ranks, save_rank
-from tests.support.models import save_tiny, tiny_tokenizer
+from tests.support.llama_cpp import VOCABULARY, byte_level_tokenizer
+from tests.support.models import save_tiny
 
 CASES = Path(__file__).parent.parent / "cases"
 RECORDED = {
@@ -24,7 +25,8 @@ RECORDED = {
     "dcp": "gpu/dcp_fsdp1_llama_w2_torch24",
     "megatron": "gpu/megatron_llama_tp2",
     "zero2": "gpu/zero2_qwen2_aligned_w3",
-    "zero3": "gpu/zero3_lora_llama_w2",
+    "zero3": "gpu/zero3_trainer_llama_tied_w3",
+    "zero3-frozen": "gpu/zero3_lora_llama_w2",
     "sharded-tensor": "gpu/verl_fsdp1_llama_w2_torch24",
 }
 
@@ -34,6 +36,8 @@ def build(seeds):
         with tarfile.open(CASES / f"{case}.tar.xz") as archive:
             archive.extractall(seeds / "case", filter="data")
         (seeds / "case/checkpoint").rename(seeds / name)
+        if name == "megatron":
+            shutil.copy(seeds / "case/expected/config.json", seeds / name)
         shutil.rmtree(seeds / "case")
     run_ranks(2, _save_dtensors, seeds / "dtensor")
 
@@ -48,11 +52,16 @@ def build(seeds):
 
     for family in ("llama", "qwen3_moe"):
         step = seeds / family / "checkpoint-2"
-        save_tiny(step, family, num_hidden_layers=1, intermediate_size=64, moe_intermediate_size=32)
-        tiny_tokenizer().save_pretrained(step)
+        save_tiny(
+            step, family, vocab_size=VOCABULARY, num_hidden_layers=1, intermediate_size=64, moe_intermediate_size=32
+        )
+        byte_level_tokenizer().save_pretrained(step)
         history = [{"step": 2, "loss": 1.5, "eval_loss": 2.0}]
         state = {"global_step": 2, "best_model_checkpoint": "run/checkpoint-2", "log_history": history}
         (step / "trainer_state.json").write_text(json.dumps(state))
+    shutil.copytree(seeds / "llama", seeds / "own-code")  # whose sizes are not held against its tensors
+    config = seeds / "own-code/checkpoint-2/config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"auto_map": {"AutoConfig": "code.Config"}}))
     export(seeds / "llama", seeds / "release")
     export(seeds / "llama", seeds / "quantized", scheme="w4a16", group_size=32)
 

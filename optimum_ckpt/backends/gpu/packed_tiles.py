@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from ...core.boxes import Box, Shape, covers_once, shape_of
+from ...core.boxes import Box, Shape, covers_once, shape_of, whole
 from ...core.dtypes import DType
 from ...core.files import File, Storage, Stored
 from ...core.tensors import LazyTensor, Tiled, tile
 
 PLACE = struct.Struct("<qq")  # a storage's start, and its CRC or 0
+MAX_CUT_AXES = 5  # checking a cover takes twice as long for each
 
 Tile = tuple[Box, Stored]
 
@@ -66,6 +67,10 @@ class PackedTiles(Sequence[Tile]):
 @lru_cache(maxsize=32)  # layers repeat the same few
 def _is_plain_cover(shape: Shape, tiles: tuple[tuple[Box, Shape, str], ...]) -> bool:
     """Whether `tile` would accept them, and keep them all."""
+    spans = (enumerate(zip(box, whole(shape), strict=False)) for box, own, _ in tiles if 0 not in own)
+    cut_axes = {axis for each in spans for axis, (span, full) in each if span != full}
+    if len(cut_axes) > MAX_CUT_AXES:
+        raise ValueError(f"the pieces cut it along more than {MAX_CUT_AXES} axes")
     fit = all(shape_of(box) == own and len(own) == len(shape) and 0 not in own for box, own, _ in tiles)
     dtypes = {dtype for _, _, dtype in tiles}
     return fit and len(tiles) > 1 and len(dtypes) == 1 and covers_once(shape, [box for box, _, _ in tiles])
