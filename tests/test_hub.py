@@ -73,3 +73,11 @@ def test_a_hub_id_as_source_and_as_config(hub, tmp_path):
     run = hub.run("consolidate", "me/absent", "out")
     assert (run.returncode, run.stderr.count("\n")) == (1, 1)
     assert "me/absent does not exist here, and could not be fetched" in run.stderr
+
+
+def test_inspecting_a_hub_id_fetches_no_weights(hub, tmp_path):
+    model = save_tiny(tmp_path / "large", vocab_size=20_000)
+    hub.files["me/model"] = snapshot(tmp_path / "large")
+    run = hub.run("inspect", "me/model")
+    assert f"{model.num_parameters():,} in" in run.stdout, run.stderr
+    assert hub.bytes_served < 50_000

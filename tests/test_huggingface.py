@@ -9,7 +9,7 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from optimum_ckpt import CheckpointNotFoundError, DamagedCheckpointError, OptionError, consolidate
+from optimum_ckpt import CheckpointError, CheckpointNotFoundError, DamagedCheckpointError, OptionError, consolidate
 from optimum_ckpt.transforms.architectures import FAMILIES
 from optimum_ckpt.transforms.experts import EXPERT_NAMES
 from optimum_ckpt.transforms.precision import KEPT_FROM_FLOAT16, KEPT_IN_FLOAT32
@@ -294,3 +294,9 @@ def test_accelerate_saved_two_models(tmp_path):
 def test_weights_option_is_never_ignored(case, tmp_path, kind):
     with pytest.raises(OptionError, match="--weights"):
         consolidate(case("neuron/llama-tp2-plain") / kind, tmp_path / "out", weights="ema")
+
+
+def test_any_failing_look_at_a_folder_is_one_of_our_errors(tmp_path):
+    save_tiny(tmp_path / "source")
+    with pytest.raises(CheckpointError, match="File name too long"):
+        consolidate(tmp_path / "source", tmp_path / ("x" * 300 + ".gguf"))

@@ -6,6 +6,7 @@ from typing import Any
 
 from ..backends.locate import as_path, is_hub_id, locate
 from ..core.errors import OptionError
+from .guard import guarded
 from .merging import contents_of
 from .opening import open_checkpoint
 from .options import Options, Place
@@ -13,6 +14,7 @@ from .rendering import render, scheme_for
 from .writing import Conversion, require_apart, write
 
 
+@guarded
 def consolidate(source: Place, output: Place | None = None, **options: Any) -> Conversion:
     """Joins a checkpoint into a model, or adapters, that `from_pretrained` loads. See `Options` for the keywords.
 
@@ -31,6 +33,7 @@ def consolidate(source: Place, output: Place | None = None, **options: Any) -> C
     return write(render(contents, target, parsed, None, parsed.target_dtype), path, checkpoint, parsed, started)
 
 
+@guarded
 def quantize(source: Place, output: Place | None = None, **options: Any) -> Conversion:
     """Quantizes any checkpoint in one pass, merging a LoRA adapter first. See `Options` for the keywords.
 

@@ -18,6 +18,7 @@ from ..release.settings import for_inference
 from ..transforms.average import average
 from ..transforms.completeness import is_packed
 from ..transforms.precision import declared_dtype
+from .guard import guarded
 from .merging import Contents, contents_of, hub_id
 from .model_classes import require_fit
 from .options import Options, Place, require_known
@@ -61,6 +62,7 @@ class Release(Conversion):
     url: str | None = None
 
 
+@guarded
 def export(
     run: Place | None = None,
     output: Place | None = None,

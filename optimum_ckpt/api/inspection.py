@@ -6,13 +6,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from ..backends.locate import locate
+from ..backends.locate import locate_metadata
 from ..backends.steps import Step, best_step, list_steps, metrics_at, trainer_state
 from ..core.errors import CheckpointError, DamagedCheckpointError, parsing
 from ..core.model import Checkpoint, Model
 from ..formats.weight_files import CONFIG_NAME
 from ..transforms.completeness import check_complete, is_online_bitnet, is_packed
 from ..transforms.ties import is_tied, settle_ties
+from .guard import guarded
 from .opening import describe_checkpoint, named_for_saving
 from .options import Options, Place
 from .runs import number_of, require_finished
@@ -66,6 +67,7 @@ class Inspection:
     tensors: list[TensorInfo] | None = None
 
 
+@guarded
 def inspect_checkpoint(
     source: Place, *, tensors: bool = False, config: Place | None = None, weights: str | None = None
 ) -> Inspection:
@@ -73,7 +75,7 @@ def inspect_checkpoint(
 
     inspect_checkpoint("run/checkpoint-500").complete
     """
-    path, options = locate(source), Options(config=config, weights=weights)
+    path, options = locate_metadata(source), Options(config=config, weights=weights)
     if not (steps := list_steps(path)):
         return _inspect(path, options, tensors)
 

@@ -18,6 +18,7 @@ from ..transforms.ties import head_and_embedding
 from ..verification import integrity
 from ..verification.distance import LayerError, compare
 from ..verification.reading import Reader
+from .guard import guarded
 from .merging import contents_of
 from .model_classes import transformers_problems
 from .opening import checked, describe_checkpoint, open_checkpoint, replica_notes
@@ -66,6 +67,7 @@ class Verification:
         return self.ok
 
 
+@guarded
 def verify(model: Place, against: Place | None = None, **options: Any) -> Verification:
     """Checks a model in any format, and with `against`, its distance from its source. Faults are in the result.
 

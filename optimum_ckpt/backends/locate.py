@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -38,6 +39,14 @@ def locate(place: str | os.PathLike[str], *, weights: bool = True, revision: str
     except OSError as error:
         raise CheckpointNotFoundError(f"Cannot read {place}: {error.strerror}.") from error
     raise CheckpointNotFoundError(f"{str(place) or 'The empty path'} does not exist.")
+
+
+def locate_metadata(place: str | os.PathLike[str]) -> Path:
+    """As `locate`, but a Hub model is read where it is. Offline, the cache may still have it."""
+    if is_hub_id(place):
+        with suppress(CheckpointNotFoundError):
+            return locate(f"hf://{place}")
+    return locate(place)
 
 
 def _download(repository: str, weights: bool, revision: str | None) -> Path:

@@ -60,6 +60,8 @@ class Command(BaseOptimumCLICommand):
     def run(self) -> None:
         # NumPy would start a spinning thread per core; our own workers are the parallelism.
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+        if self.args.quiet or not sys.stderr.isatty():
+            os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up, as for Ctrl-C
         own = ("func", "json", "quiet", "traceback")
         try:

@@ -28,6 +28,7 @@ Result = TypeVar("Result")
 URL = re.compile(r"([a-z][a-z0-9+.-]+)://(.*)", re.IGNORECASE | re.DOTALL)
 CONCURRENT_REQUESTS = 24
 HEAD_BYTES = 2048  # parsers look at the start of a file several times
+ERROR_NUMBERS = {PermissionError: errno.EACCES, ValueError: errno.EINVAL, NotImplementedError: errno.EINVAL}
 VERSION_KEYS = ("ETag", "etag", "LastModified", "updated", "last_modified", "mtime", "created")
 
 
@@ -39,6 +40,10 @@ class Store:
     root: str  # the key that the user named; we may not be allowed to list above it
     filesystem: Any
     listings: dict[str, dict[str, dict[str, Any]]] = field(default_factory=dict)
+
+    def fetch(self, key: str, start: int, stop: int) -> bytes:
+        options = {} if self.filesystem.async_impl else {"cache_type": "none"}  # the others would read ahead
+        return self.filesystem.cat_file(key, start=start, end=stop, **options)
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
         return Store, (self.protocol, self.root, self.filesystem)
@@ -52,7 +57,7 @@ def requesting(path: object) -> Iterator[None]:
     except Exception as error:
         if isinstance(error, FileNotFoundError):
             raise FileNotFoundError(errno.ENOENT, "No such file or bucket", str(path)) from error
-        number = errno.EACCES if isinstance(error, PermissionError) else errno.EIO
+        number = next((number for kind, number in ERROR_NUMBERS.items() if isinstance(error, kind)), errno.EIO)
         raise OSError(number, " ".join(str(error).split()).rstrip(".") or type(error).__name__, str(path)) from error
 
 
@@ -124,7 +129,7 @@ class RemotePath:
         with requesting(self):
             if stop <= HEAD_BYTES:
                 return _head(self.store, self.key)[start:stop]
-            return self.store.filesystem.cat_file(self.key, start=start, end=stop)
+            return self.store.fetch(self.key, start, stop)
 
     def _entry(self) -> dict[str, Any]:
         return self.parent._listing().get(self.name, {}) if self.parent != self else {}
@@ -134,8 +139,9 @@ class RemotePath:
             try:
                 with requesting(self):
                     entries = self.store.filesystem.ls(self.key, detail=True)
-            except (FileNotFoundError, PermissionError) as error:
-                if isinstance(error, PermissionError) and f"{self.key}/".startswith(f"{self.store.root}/"):
+            except OSError as error:
+                is_above = not f"{self.key}/".startswith(f"{self.store.root}/")
+                if error.errno != errno.ENOENT and not (is_above and error.errno in (errno.EACCES, errno.EINVAL)):
                     raise
                 entries = []
             # Listing a file gives the file itself, and some tools store an empty object to stand for a folder.
@@ -150,7 +156,7 @@ class RemotePath:
 
 @lru_cache(maxsize=4 * CONCURRENT_REQUESTS)
 def _head(store: Store, key: str) -> bytes:
-    return store.filesystem.cat_file(key, start=0, end=HEAD_BYTES)
+    return store.fetch(key, 0, HEAD_BYTES)
 
 
 def remote_path(url: str) -> Path:

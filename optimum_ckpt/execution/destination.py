@@ -66,12 +66,13 @@ def fit(
     notes = []
     for name, content in plan.files.items():
         path = folder / name
-        is_config = path.name in (CONFIG_NAME, ADAPTER_CONFIG_NAME)
-        if _is_copy_of(content, path) or (is_config and _means_the_same(content, path)):
+        # A config beside the source's weights, or beside none, is the user's own and not an earlier output.
+        is_config = path.name in (CONFIG_NAME, ADAPTER_CONFIG_NAME) and path.exists()
+        is_users_config = is_config and (not (stale or is_half_committed) or _holds_any(folder, sources))
+        if _is_copy_of(content, path) or (is_users_config and _means_the_same(content, path)):
             present[name] = Storage.of_file(path).as_bytes()
             continue
-        # A config beside the source's weights, or beside none, is the user's own and not an earlier output.
-        if is_config and path.exists() and (not stale or _holds_any(folder, sources)):
+        if is_users_config:
             original = _spare_name(path)
             files[str(original.relative_to(folder))] = Storage.of_file(path).as_bytes()
             notes.append(f"The {path.name} that was there is kept as {original.name}.")

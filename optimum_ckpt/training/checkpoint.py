@@ -238,5 +238,5 @@ def _ray_checkpoint() -> Any:
     try:
         from ray.train import Checkpoint
     except ImportError as error:
-        raise OptionError("This needs Ray Train: pip install 'optimum-ckpt[ray]'.") from error
+        raise OptionError("This needs Ray Train: pip install 'ray[train]'.") from error
     return Checkpoint

@@ -52,7 +52,12 @@ class Handler(BaseHTTPRequestHandler):
                 ]
             )
         if action == "resolve":
-            return self.reply(files[rest], ETag=hashlib.sha1(files[rest]).hexdigest(), X_Repo_Commit=COMMIT)
+            span = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+            data = files[rest][int(span[1]) : int(span[2]) + 1] if span else files[rest]
+            hub.bytes_served += len(data)
+            return self.reply(
+                data, 206 if span else 200, ETag=hashlib.sha1(files[rest]).hexdigest(), X_Repo_Commit=COMMIT
+            )
         if action == "preupload":
             listed = json.loads(body)["files"]
             return self.reply(
@@ -81,6 +86,7 @@ def local_hub(home):
     """The server, whose `environment` points a child process at it and at nothing else."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as hub:
         hub.url, hub.files, hub.private, hub.refuses_commits = f"http://127.0.0.1:{hub.server_port}", {}, {}, False
+        hub.bytes_served = 0
         hub.environment = {"HF_ENDPOINT": hub.url, "HF_HOME": str(home), "HF_TOKEN": TOKEN, "HF_HUB_DISABLE_XET": "1"}
         hub.environment |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
         threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()

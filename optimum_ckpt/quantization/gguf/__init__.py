@@ -32,4 +32,4 @@ def from_gguf(path: Path) -> Model:
 
 def _require_library() -> None:
     if find_spec("gguf") is None:
-        raise OptionError("GGUF needs the gguf package. Install it with: pip install 'optimum-ckpt[gguf]'")
+        raise OptionError("GGUF needs the gguf package. Install the `gguf` extra, or: pip install gguf")
