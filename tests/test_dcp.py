@@ -21,10 +21,10 @@ from optimum_ckpt import CheckpointError, CheckpointNotFoundError, OptionError, 
 from optimum_ckpt.backends import read_checkpoint
 from optimum_ckpt.backends.hints import Hints
 
-from .support.dcp import assert_refused, spread, with_adam_state
+from .support.dcp import spread, with_adam_state
 from .support.dtensor import fully_sharded, run_ranks
 from .support.models import load, logits, tiny_model
-from .support.outputs import assert_same_tensors, tensors_in, truncate
+from .support.outputs import assert_refused, assert_same_tensors, tensors_in, truncate
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 

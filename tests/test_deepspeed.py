@@ -17,10 +17,9 @@ from optimum_ckpt.backends.gpu import zero
 from optimum_ckpt.backends.hints import Hints
 from optimum_ckpt.core.files import storages_of
 
-from .support.dcp import assert_refused
 from .support.lazy import lazy, to_torch
 from .support.models import load, logits
-from .support.outputs import assert_same_tensors, tensors_in, truncate
+from .support.outputs import assert_refused, assert_same_tensors, tensors_in, truncate
 
 CASES = sorted(path.name.removesuffix(".tar.xz") for path in Path(__file__).parent.glob("cases/gpu/zero*.tar.xz"))
 TRAINER = "gpu/zero3_trainer_llama_tied_w3"

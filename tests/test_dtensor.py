@@ -24,11 +24,10 @@ from optimum_ckpt.backends.hints import Hints
 from optimum_ckpt.core import boxes
 from optimum_ckpt.core.files import storages_of
 
-from .support.dcp import assert_refused
 from .support.dtensor import fully_sharded, run_ranks, save_rank
 from .support.lazy import to_torch
 from .support.models import load, logits, tiny_model, tiny_tokenizer
-from .support.outputs import assert_same_tensors, tensors_in, truncate
+from .support.outputs import assert_refused, assert_same_tensors, tensors_in, truncate
 
 WORLD = 12
 ACCELERATE_NAME = "pytorch_model_fsdp_0_rank{rank}.bin"

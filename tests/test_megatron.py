@@ -12,10 +12,10 @@ from optimum_ckpt.backends.gpu.megatron_layout import to_transformers
 from optimum_ckpt.backends.hints import Hints
 from optimum_ckpt.core.model import Model
 
-from .support.dcp import assert_refused, megatron_state, save_megatron
+from .support.dcp import megatron_state, save_megatron
 from .support.lazy import lazy, to_torch
 from .support.models import load, logits, save_tiny, tiny_model
-from .support.outputs import assert_same_tensors, edit_json, tensors_in, truncate
+from .support.outputs import assert_refused, assert_same_tensors, edit_json, tensors_in, truncate
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 

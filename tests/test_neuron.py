@@ -14,7 +14,7 @@ from optimum_ckpt import DamagedCheckpointError, UnsupportedCheckpointError, con
 
 from .support.models import load, logits, tiny_model
 from .support.neuron import save_neuron, shard
-from .support.outputs import assert_same_tensors, edit_json, read_config, snapshot, tensors_in, truncate
+from .support.outputs import assert_refused, assert_same_tensors, edit_json, read_config, tensors_in, truncate
 
 CASES = sorted(path.name.removesuffix(".tar.xz") for path in Path(__file__).parent.glob("cases/neuron/*.tar.xz"))
 RANK = "shards/model/dp_rank_00_tp_rank_{:02}_pp_rank_{:02}.pt"
@@ -25,13 +25,6 @@ def remove(folder, *patterns):
     assert paths
     for path in paths:
         shutil.rmtree(path) if path.is_dir() else path.unlink()
-
-
-def assert_refused(checkpoint, match, error=DamagedCheckpointError):
-    before = snapshot(checkpoint.parent)
-    with pytest.raises(error, match=match):
-        consolidate(checkpoint, checkpoint.parent / "out")
-    assert snapshot(checkpoint.parent) == before
 
 
 @pytest.mark.parametrize("format", ["safetensors", "pytorch"])

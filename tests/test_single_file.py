@@ -11,9 +11,8 @@ from optimum_ckpt.backends import read_checkpoint
 from optimum_ckpt.backends.candidates import Kind, choose
 from optimum_ckpt.backends.hints import Hints
 
-from .support.dcp import assert_refused
 from .support.models import load, logits, save_tiny, tiny_model
-from .support.outputs import assert_same_tensors, tensors_in, truncate
+from .support.outputs import assert_refused, assert_same_tensors, tensors_in, truncate
 
 LIGHTNING = {"pytorch-lightning_version": "2.6.6"}
 

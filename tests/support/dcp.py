@@ -3,14 +3,9 @@
 import json
 from argparse import Namespace
 
-import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
-
-from optimum_ckpt import DamagedCheckpointError, consolidate
-
-from .outputs import snapshot
 
 
 def spread(state, mesh, *placements):
@@ -81,11 +76,3 @@ def save_megatron(folder, tensors, common_entry=False, **arguments):
         torch.save(common, folder / "common.pt")
     (folder / "metadata.json").write_text(json.dumps({"sharded_backend": "torch_dist"}))
     return folder
-
-
-def assert_refused(source, match, error=DamagedCheckpointError, **options):
-    """Before anything is written."""
-    before = snapshot(source.parent)
-    with pytest.raises(error, match=match):
-        consolidate(source, source.parent / "out", **options)
-    assert snapshot(source.parent) == before

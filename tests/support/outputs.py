@@ -6,8 +6,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from safetensors.torch import load_file
+
+from optimum_ckpt import DamagedCheckpointError, consolidate
 
 CLI = str(Path(sys.executable).with_name("optimum-cli"))
 
@@ -58,3 +61,11 @@ def snapshot(folder):
 
 def truncate(path, by=100):
     path.write_bytes(path.read_bytes()[:-by])
+
+
+def assert_refused(source, match, error=DamagedCheckpointError, **options):
+    """Before anything is written."""
+    before = snapshot(source.parent)
+    with pytest.raises(error, match=match):
+        consolidate(source, source.parent / "out", **options)
+    assert snapshot(source.parent) == before

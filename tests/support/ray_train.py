@@ -1,21 +1,18 @@
 """A local Ray Train run. Ray's processes each import this module, so the heavy imports wait for the worker."""
 
-import os
 import pickle
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
+
+from .ray_cluster import loopback_ray
 
 
 def reported_checkpoints(folder):
     """Those of one run: the Trainer's, as Ray's callback reports it, and then one from `from_model`."""
-    # With a cluster file in HOME, Ray asks no cloud's metadata service. Without clusters, it stays on loopback.
-    (folder / "ray_bootstrap_config.yaml").write_text("{}")
-    with tempfile.TemporaryDirectory() as sockets:  # their paths must be short
-        variables = {"HOME": str(folder), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_TMPDIR": sockets}
+    with loopback_ray() as environment:
         command = [sys.executable, "-c", f"import {__name__} as m; m.drive({str(folder)!r})"]
-        subprocess.run(command, cwd=Path(__file__).parents[2], env=os.environ | variables, check=True, timeout=600)
+        subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, check=True, timeout=600)
     return pickle.loads((folder / "reported.pkl").read_bytes())
 
 
