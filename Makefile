@@ -17,6 +17,7 @@ lint: $(VENV)/.installed
 	$(VENV)/bin/lint-imports
 
 bench: $(VENV)/.installed
+	$(PIP) matplotlib
 	$(VENV)/bin/python -m benchmarks
 
 $(VENV)/.installed: setup.py constraints.txt

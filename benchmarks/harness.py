@@ -49,11 +49,14 @@ class Job:
     input: Input
     command: str  # the arguments of `optimum-cli`, with {input} and {output}
     peer: Peer | None = None
-    must_be: float | None = None  # times faster than the peer
+    must_be: float = 1  # times faster than the peer
     within_cp: float | None = None  # times `cp -r` and `sync`
     copy: str = "cp -r {input} {output}"  # the same bytes, moved by cp
     check: str | None = "benchmarks.compare:same_tensors"  # given our output and the peer's
     cold: bool = False  # evict the input from the page cache before each run
+    compiles: bool = False  # start without cached kernels, as after installing
+    program: str = "optimum-cli"
+    headline: str | None = None  # its label, if it is in the chart
 
 
 @dataclass(frozen=True)
@@ -78,7 +81,9 @@ def python_with(requirements: Sequence[str], work: Path) -> str:
 def measure(job: Job, work: Path, runs: int, with_peer: bool) -> dict[str, Timing]:
     """The median of `runs` whole processes for each contender, in turn, after one warm-up."""
     source = job.input.build(work)
-    commands = {"ours": f"{shlex.quote(str(Path(sys.executable).with_name('optimum-cli')))} {job.command}"}
+    commands = {"ours": f"{shlex.quote(str(Path(sys.executable).with_name(job.program)))} {job.command}"}
+    if job.compiles:
+        commands["ours"] = f"NUMBA_CACHE_DIR={{output}}.kernels {commands['ours']} && rm -r {{output}}.kernels"
     commands["cp"] = f"{job.copy} && sync"
     if job.peer and with_peer:
         commands["peer"] = f"{shlex.quote(python_with(job.peer.requirements, work))} {job.peer.command}"

@@ -39,7 +39,7 @@ def main(kills: int, work: Path) -> None:
     model, output = tiny_model(**SIZES), work / "outputs/model"
     source = save_neuron(work / "source", model.state_dict(), model.config.to_diff_dict(), tp=2)
     command = [CLI, "ckpt", "consolidate", source, output, "--max-shard-size", "8MB", "--overwrite", "--json"]
-    save_tiny(work / "other", seed=1, **SIZES)
+    save_tiny(work / "other", seed=1, rms_norm_eps=1e-3, **SIZES)
     subprocess.run([*command[:3], work / "other", work / "old", *command[5:]], check=True, stdout=subprocess.DEVNULL)
     (work / "old/generation_config.json").unlink()  # so that both outputs have the same names, and could be mixed
     untouched, outcomes, moments = visible(source), Counter[str](), random.Random(0)

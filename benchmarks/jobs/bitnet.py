@@ -13,7 +13,7 @@ def model(shape: str) -> Input:
 
 
 JOBS = [
-    Job("bitnet, 2.3 GB", model("1b"), COMMAND, peer("quantize_to_1bit"), must_be=8),
+    Job("bitnet, 2.3 GB", model("1b"), COMMAND, peer("quantize_to_1bit"), must_be=8, headline="BitNet"),
     Job("bitnet-bf16, 2.3 GB", model("1b"), f"{COMMAND}-bf16", peer("convert_to_bf16")),
     Job("bitnet, 8.4 GB", model("4b"), COMMAND, peer("quantize_to_1bit"), must_be=2),
     Job("bitnet from neuron TP 8, 2.3 GB", Input("benchmarks.inputs:neuron", ("1b", 8)), COMMAND),

@@ -15,8 +15,9 @@ JOBS = [
         f"{scheme}, 2.3 GB",
         Input("benchmarks.inputs:huggingface", ("1b",)),
         f"ckpt quantize {{input}} {{output}} --scheme {scheme}",
-        peer(preset),
-        must_be=TARGETS.get(scheme),
+        peer(preset) if scheme in TARGETS else None,
+        must_be=TARGETS.get(scheme, 1),
+        headline=scheme.upper() if scheme in TARGETS else None,
     )
     for scheme, preset in PRESETS.items()
 ]

@@ -15,7 +15,7 @@ def saved(function: str, shape: str = "1b", ranks: int = 8) -> Input:
 
 
 JOBS = [
-    Job("dcp, 8 ranks, 2.3 GB", saved("fsdp"), COMMAND, ACCELERATE, must_be=4, within_cp=1.25),
+    Job("dcp, 8 ranks, 2.3 GB", saved("fsdp"), COMMAND, ACCELERATE, must_be=4, within_cp=1.25, headline="FSDP (DCP)"),
     Job(
         "dcp, 8 ranks, 2.3 GB among 7 GB with the optimizer",
         saved("fsdp_with_optimizer"),

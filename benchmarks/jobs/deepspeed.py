@@ -15,6 +15,7 @@ JOBS = [
         "ckpt consolidate {input}/checkpoint {output}",
         ZERO_TO_FP32,
         must_be=3,
+        headline="ZeRO-3 (float32)",
         within_cp=1.25,
         copy="cp -r {input}/weights {output}",
     ),

@@ -20,8 +20,8 @@ def peer(kind: str) -> Peer:
 
 # The converter has no q4_0, and does not round latent weights as BitNet does, so its ternary files are not comparable.
 JOBS = [
-    replace(job("q8_0"), peer=peer("q8_0"), must_be=6),
-    *(replace(job(kind), peer=peer(kind)) for kind in ("f16", "bf16")),
-    *map(job, ("f32", "q4_0", "tq1_0", "tq2_0")),
+    replace(job("q8_0"), peer=peer("q8_0"), must_be=6, headline="GGUF Q8_0"),
+    replace(job("f16"), peer=peer("f16")),
+    *map(job, ("bf16", "f32", "q4_0", "tq1_0", "tq2_0")),
     replace(job("q8_0"), name="gguf q8_0, 152,000 tokens, 2.3 GB", input=LARGE_VOCABULARY),
 ]

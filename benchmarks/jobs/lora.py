@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 from ..harness import Input, Job, Peer
 
 COMMAND = "ckpt consolidate {input}/adapter {output} --merge-lora --base-model {input}/base"
@@ -11,6 +13,6 @@ def job(name: str, shape: str, rank: int, dora: bool) -> Job:
 
 
 JOBS = [
-    job("lora merge, rank 16, 2.3 GB", "1b", 16, dora=False),
+    replace(job("lora merge, rank 16, 2.3 GB", "1b", 16, dora=False), headline="LoRA merge"),
     job("lora merge, DoRA rank 128, 2.3 GB", "1b", 128, dora=True),
 ]

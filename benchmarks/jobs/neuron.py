@@ -15,7 +15,7 @@ def job(name: str, shape: str, tp: int) -> Job:
 
 
 JOBS = [
-    job("neuron TP 8, 2.3 GB", "1b", 8),
+    replace(job("neuron TP 8, 2.3 GB", "1b", 8), headline="Neuron shards"),
     replace(job("neuron TP 8, 2.3 GB, cold cache", "1b", 8), cold=True, peer=None),
     replace(
         job("neuron TP 8, 2.3 GB, to .bin", "1b", 8),
