@@ -8,6 +8,7 @@ from typing import Any
 from ..backends.steps import STATE_NAME, Step, best_step, list_steps, step_number, trainer_state
 from ..core.errors import CheckpointNotFoundError, DamagedCheckpointError, OptionError, some
 from ..core.model import Checkpoint
+from ..formats.json_file import read_json
 from ..formats.weight_files import WEIGHT_FORMATS
 from .opening import open_checkpoint
 from .options import Options
@@ -90,6 +91,8 @@ def _best(run: Path, steps: Sequence[Step]) -> int:
     states = [
         state for place in (steps[-1].path, run, *(step.path for step in steps)) if (state := trainer_state(place))
     ]
+    if not states and (unreadable := steps[-1].path / STATE_NAME).exists():
+        read_json(unreadable)  # its error says why
     newest = max(
         states, key=lambda state: number if type(number := state.get("global_step")) is int else -1, default={}
     )

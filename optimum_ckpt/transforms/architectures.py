@@ -25,7 +25,7 @@ class Family:
 
 def layer_count(model: Model) -> int | None:
     counts = map(model.setting, LAYER_KEYS)
-    return next((count for count in counts if type(count) is int), None)
+    return min((count for count in counts if type(count) is int), default=None)  # LongCat also counts half layers
 
 
 def _size(model: Model, key: str) -> int:

@@ -27,7 +27,7 @@ _NUMBERED = ("w1", "w3", "w2")
 _SPARSE_BLOCK = (".mlp.", ".block_sparse_moe.")
 _USUAL = (
     "qwen2_moe qwen3_moe qwen3_next deepseek_v2 deepseek_v3 deepseek_v32 dots1 glm4_moe glm4_moe_lite "
-    "hunyuan_v1_moe olmoe flex_olmo jamba"
+    "hunyuan_v1_moe olmoe flex_olmo jamba glm_moe_dsa solar_open mellum cohere2_moe afmoe qwen3_5_moe_text"
 )
 EXPERT_NAMES = {
     **dict.fromkeys(_USUAL.split(), ExpertNames()),

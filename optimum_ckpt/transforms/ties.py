@@ -18,7 +18,18 @@ TIED_NAMES = {
     ),
     "embed_out.weight": ("gpt_neox.embed_in.weight",),
 }
-TIED_BY_DEFAULT = {"gpt2", "gpt_neo", "gpt_bigcode", "opt", "bloom", "falcon", "gemma", "gemma2", "gemma3_text"}
+TIED_BY_DEFAULT = {
+    "gpt2",
+    "gpt_neo",
+    "gpt_bigcode",
+    "opt",
+    "bloom",
+    "falcon",
+    "gemma",
+    "gemma2",
+    "gemma3_text",
+    "smollm3",
+}
 
 
 def is_tied(model: Model) -> bool:

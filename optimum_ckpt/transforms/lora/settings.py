@@ -35,7 +35,7 @@ class Settings:
     def __init__(self, adapter: Model) -> None:
         self.get = adapter.setting
         self._patterns = Patterns()
-        if (method := self.get("peft_type")) != "LORA":
+        if str(method := self.get("peft_type")).strip().upper() != "LORA":
             raise UnsupportedCheckpointError(f"The adapter's peft_type is {method}, and only LORA can be merged.")
         for key, reason in UNMERGEABLE.items():
             if self.get(key):
@@ -57,7 +57,7 @@ class Settings:
     def scale(self, target: str, rank: int) -> float:
         """`rank` is that of the tensors. If the config disagrees, it is another run's, and so is its alpha."""
         if (declared := self._patterned("rank_pattern", "r", target)) != rank:
-            raise DamagedCheckpointError(f"{target} has rank {rank}, but adapter_config.json gives it {declared}.")
+            raise DamagedCheckpointError(f"{target} has rank {rank}, but adapter_config.json gives it {declared!r}.")
         alpha = self._patterned("alpha_pattern", "lora_alpha", target)
         if type(alpha) not in (int, float) or not math.isfinite(alpha):
             raise DamagedCheckpointError(f"adapter_config.json gives {target} the alpha {alpha!r}, which is no number.")
