@@ -30,9 +30,13 @@ def visible(folder: Path) -> dict[str, str]:
 def start(command: list[object], output: Path) -> tuple[subprocess.Popen[bytes], float]:
     """The process, and the moment at which it began to touch the disk."""
     process = subprocess.Popen([str(word) for word in command], stdout=subprocess.DEVNULL)
-    while process.poll() is None and not [*output.parent.glob(".*"), *output.glob(".*")]:
+    return process, wait_until_staging(True, process, output)
+
+
+def wait_until_staging(exists: bool, process: subprocess.Popen[bytes], output: Path) -> float:
+    while process.poll() is None and bool([*output.parent.glob(".*"), *output.glob(".*")]) != exists:
         time.sleep(0.0005)
-    return process, time.perf_counter()
+    return time.perf_counter()
 
 
 def main(kills: int, work: Path) -> None:
@@ -44,12 +48,15 @@ def main(kills: int, work: Path) -> None:
     (work / "old/generation_config.json").unlink()  # so that both outputs have the same names, and could be mixed
     untouched, outcomes, moments = visible(source), Counter[str](), random.Random(0)
 
-    durations = {}
-    for has_old in (False, True):
-        shutil.copytree(work / "old", output) if has_old else output.parent.mkdir()
+    durations: dict[bool, float] = {}  # of the staging area; the kills fall within that time, or just after
+    output.parent.mkdir()
+    for has_old in (False, True) * 3:
+        if has_old:
+            shutil.copytree(work / "old", output)
         process, began = start(command, output)
+        durations[has_old] = min(wait_until_staging(False, process, output) - began, durations.get(has_old, 60))
         process.wait()
-        durations[has_old], new = time.perf_counter() - began, visible(output)
+        new = visible(output)
         shutil.rmtree(output)
 
     for number in range(kills):
@@ -57,7 +64,7 @@ def main(kills: int, work: Path) -> None:
             shutil.copytree(work / "old", output)
         before = visible(output)
         process, _ = start(command, output)
-        time.sleep(moments.uniform(0, durations[has_old]))
+        time.sleep(moments.uniform(0, 1.2 * durations[has_old]))
         process.kill()
         process.wait()
 
