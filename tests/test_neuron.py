@@ -222,6 +222,12 @@ def test_a_pickle_that_names_os_system_is_refused_and_not_run(case, tmp_path, fi
     assert not (tmp_path / "ran").exists()
 
 
+def test_an_endless_name_is_refused(case):
+    checkpoint = case("neuron/llama-tp2-plain") / "checkpoint"
+    torch.save({"a." * 200_000: torch.zeros(1)}, checkpoint / RANK.format(0, 0))
+    assert_refused(checkpoint, "at most 1,024 characters")
+
+
 def test_a_corrupt_pickle_fails_its_checksum(case):
     path = case("neuron/llama-tp2-plain") / "checkpoint" / RANK.format(0, 0)
     assert zipfile.is_zipfile(path)

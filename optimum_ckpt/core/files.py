@@ -1,5 +1,6 @@
 """Source files, and the tensors that lie in them."""
 
+import math
 import os
 import threading
 from collections.abc import Callable, Iterable
@@ -127,6 +128,8 @@ class Storage:
             raise ValueError(f"a tensor has more than {MAX_DIMENSIONS} dimensions")
         if not all(type(number) is int and 0 <= number < 1 << 56 for number in (offset, *shape, *(strides or ()))):
             raise ValueError("a tensor's offset, shape or stride is not a natural number")
+        if math.prod(filter(None, shape)) >= 1 << 56:  # even if it is empty, its strides must fit in 64 bits
+            raise ValueError("a tensor's shape is too large")
         strides = boxes.row_major_strides(shape) if strides is None else strides
         tensor = Stored(dtype, shape, self, offset, strides)
         available = self.nbytes // dtype.itemsize

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ...core.errors import CheckpointError, DamagedCheckpointError, UnsupportedCheckpointError, parsing, some
+from ...core.names import require_plain_names
 from ...core.remote import is_remote
 from ...core.tensors import LazyTensor
 from ...formats.inert_pickle import Instance
@@ -32,6 +33,8 @@ class Rank:
             list(self._tensor_folder.iterdir())  # now, or each of the threads that open its files would
         if not isinstance(self.values, dict):
             raise DamagedCheckpointError(f"{path} is not a state dict: {describe(self.values)}.")
+        with parsing(path):
+            require_plain_names(self.values)
         for name, value in self.values.items():
             if not (_is_reference(value) or tensor_record(value)):
                 raise DamagedCheckpointError(f"{name} in {path} is not a tensor: {describe(value)}.")
