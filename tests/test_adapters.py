@@ -36,6 +36,7 @@ def reloaded(tmp_path, folder):
     return logits(peft.PeftModel.from_pretrained(load(tmp_path / "base"), folder))
 
 
+@pytest.mark.filterwarnings("error:.*missing adapter keys")
 @pytest.mark.parametrize("form", ["everything", "trainable only", "as peft saves"])
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_without_a_saved_config_the_tensors_give_one(tmp_path, variant, form):
@@ -49,6 +50,8 @@ def test_without_a_saved_config_the_tensors_give_one(tmp_path, variant, form):
     result = consolidate(tmp_path / "step", tmp_path / "out", lora_alpha=12)
     assert result.adapters == ["default"]
     assert torch.equal(reloaded(tmp_path, tmp_path / "out"), logits(model))
+    consolidate(tmp_path / "out", tmp_path / "merged", merge_lora=True, base_model=tmp_path / "base")
+    assert torch.allclose(logits(load(tmp_path / "merged")), logits(model), atol=1e-4)
     if variant == "plain":
         assert read_config(tmp_path / "out", "adapter_config.json")["target_modules"] == ["down_proj", "q_proj"]
         assert_same_tensors(tensors_in(tmp_path / "out"), peft.get_peft_model_state_dict(model))

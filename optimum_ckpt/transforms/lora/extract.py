@@ -20,6 +20,7 @@ ADAPTER_TENSOR = re.compile(
 )
 FROZEN_WRAPPER = re.compile(r"\.(base_layer|original_module|token_adapter)(?=\.)")
 DOWN_PROJECTION = re.compile(r"(.+)\.lora_(A\.weight|embedding_A)")
+AMBIGUOUS = re.compile(r"\.(c_proj|dense|\d+)$|language_model|vision|visual|expert")
 HEADS = ("lm_head", "embed_out")
 
 
@@ -119,7 +120,7 @@ def _inferred_config(tensors: Tensors, frozen: Model) -> dict[str, Any]:
         "base_model_name_or_path": frozen.setting("_name_or_path") or None,
         "r": rank,
         "rank_pattern": {module: own for module, own in ranks.items() if own != rank},
-        "target_modules": _shortened(ranks, layer_count(frozen)),
+        **_targets(ranks, layer_count(frozen)),
         "modules_to_save": sorted(whole) or None,
         "use_dora": any(name.endswith("lora_magnitude_vector") for name in names),
         "lora_bias": any(name.endswith("lora_B.bias") for name in names),
@@ -127,12 +128,15 @@ def _inferred_config(tensors: Tensors, frozen: Model) -> dict[str, Any]:
     }
 
 
-def _shortened(modules: Collection[str], layers: int | None) -> list[str]:
-    """Last components, as people write them, where every layer is adapted alike. Otherwise full paths."""
-    places = [(match[1], int(match[2]), module[match.end() :]) for module in modules if (match := LAYER.match(module))]
-    layers = layers or 1 + max((number for _, number, _ in places), default=0)
-    inner = {path for *_, path in places}
-    is_regular = len({stack for stack, *_ in places}) == 1 and len(places) == layers * len(inner)
-    # In GPT-2 and BERT, one last component names several modules of a layer.
-    is_ambiguous = any(path.endswith(("c_proj", "dense")) or path.rpartition(".")[2].isdigit() for path in inner)
-    return sorted({module.rpartition(".")[2] for module in modules} if is_regular and not is_ambiguous else modules)
+def _targets(modules: Collection[str], layer_count: int | None) -> dict[str, Any]:
+    """Last components, as people write them, where the adapted layers are all alike. Otherwise full paths."""
+    places = {module: (m[1], int(m[2]), module[m.end() :]) for module in modules if (m := LAYER.match(module))}
+    stacks, layers, inner = ({place[part] for place in places.values()} for part in range(3))
+    # One last component names several modules in a layer of GPT-2 and BERT, and in the towers of a multimodal model.
+    is_ambiguous = any(AMBIGUOUS.search(module) for module in places)
+    if is_ambiguous or len(stacks) != 1 or len(places) != len(layers) * len(inner):
+        return {"target_modules": sorted(modules)}
+    targets = {"target_modules": sorted({name.rpartition(".")[2] if name in places else name for name in modules})}
+    if len(layers) == layer_count:
+        return targets
+    return targets | {"layers_to_transform": sorted(layers), "layers_pattern": str(*stacks).rpartition(".")[2]}
