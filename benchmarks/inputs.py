@@ -12,6 +12,7 @@ from tests.support.neuron import save_neuron
 LLAMA = {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 32000, "tie_word_embeddings": False}
 SHAPES: dict[str, dict[str, Any]] = {
     "tiny": LLAMA | {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "vocab_size": 256},
+    "50m": LLAMA | {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 4},
     "1b": LLAMA | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 17},  # 2.3 GB
     "4b": LLAMA | {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 18},  # 8.4 GB
     "embedding": LLAMA

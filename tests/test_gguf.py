@@ -508,4 +508,4 @@ def test_values_too_large_for_float16_are_refused(wide, kind):
 
 def test_the_extra_is_named_where_it_is_missing(llama, monkeypatch):
     monkeypatch.setitem(sys.modules, "gguf", None)
-    assert_refused(llama, r"optimum-ckpt\[gguf\]")
+    assert_refused(llama, "the `gguf` extra")

@@ -110,7 +110,7 @@ def test_in_place_and_over_an_earlier_model(s3, case):
     assert after["config.original.json"] == before["config.json"]
 
 
-def test_uploads_are_multipart_and_the_index_comes_last(s3, model, tmp_path):
+def test_uploads_are_multipart_and_the_index_and_config_come_last(s3, model, tmp_path):
     s3.requests.clear()
     consolidate(model, s3.url("out"), max_shard_size="8MB")
     completed = [
@@ -118,7 +118,7 @@ def test_uploads_are_multipart_and_the_index_comes_last(s3, model, tmp_path):
         for method, url in s3.requests
         if method == "POST" and "uploadId" in url
     ]
-    assert completed[-1] == "model.safetensors.index.json"
+    assert completed[-2:] == ["model.safetensors.index.json", "config.json"]
     assert any("partNumber=2" in url for _, url in s3.requests)
     assert s3.snapshot("out") == files_in(consolidate(model, tmp_path / "out", max_shard_size="8MB"))
 

@@ -54,7 +54,7 @@ def fit(
         raise OutputError(f"{folder / taken[0]} is a folder, so the file of that name cannot be written.")
 
     stale = _stale_weights(plan, folder, sources)
-    is_own_debris = is_half_committed and not all((folder / name).exists() for name in plan.entry_points)
+    is_own_debris = is_half_committed and not all((folder / name).exists() for name in plan.files)
     if stale and not overwrite and not is_own_debris:
         raise OutputError(
             f"{folder} already holds a model ({some((path.name for path in stale), 1)}). "
@@ -77,7 +77,9 @@ def fit(
             files[str(original.relative_to(folder))] = Storage.of_file(path).as_bytes()
             notes.append(f"The {path.name} that was there is kept as {original.name}.")
         files[name] = content
-    files = dict(sorted(files.items(), key=lambda item: item[0] in plan.entry_points))
+    # An earlier config must be gone before the new weights can load. Without one, the config can be the very last.
+    last = [*plan.entry_points, *([] if (folder / CONFIG_NAME).exists() else [CONFIG_NAME])]
+    files = dict(sorted(files.items(), key=lambda item: last.index(item[0]) if item[0] in last else -1))
     return Destination(folder, files, stale, present, plan.manifest, notes)
 
 

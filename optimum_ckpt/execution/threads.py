@@ -16,7 +16,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 MOST_DEFAULT_WORKERS = 8  # more would add memory, and wait for the GIL or the disk
-REMOTE_WORKERS = 6
+REMOTE_WORKERS = 4  # each holds two parts; with more, quantizing would pass 300 MB
 CGROUP = Path("/sys/fs/cgroup")
 CPU_QUOTA_FILES = (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"))  # a container's: v2, v1
 
