@@ -28,7 +28,6 @@ Result = TypeVar("Result")
 URL = re.compile(r"([a-z][a-z0-9+.-]+)://(.*)", re.IGNORECASE | re.DOTALL)
 CONCURRENT_REQUESTS = 24
 HEAD_BYTES = 2048  # parsers look at the start of a file several times
-ERROR_NUMBERS = {PermissionError: errno.EACCES, ValueError: errno.EINVAL, NotImplementedError: errno.EINVAL}
 VERSION_KEYS = ("ETag", "etag", "LastModified", "updated", "last_modified", "mtime", "created")
 
 
@@ -57,7 +56,7 @@ def requesting(path: object) -> Iterator[None]:
     except Exception as error:
         if isinstance(error, FileNotFoundError):
             raise FileNotFoundError(errno.ENOENT, "No such file or bucket", str(path)) from error
-        number = next((number for kind, number in ERROR_NUMBERS.items() if isinstance(error, kind)), errno.EIO)
+        number = errno.EACCES if isinstance(error, PermissionError) else errno.EIO
         raise OSError(number, " ".join(str(error).split()).rstrip(".") or type(error).__name__, str(path)) from error
 
 
@@ -135,13 +134,15 @@ class RemotePath:
         return self.parent._listing().get(self.name, {}) if self.parent != self else {}
 
     def _listing(self) -> dict[str, dict[str, Any]]:
+        if self.protocol == "hf" and "/" not in self.key:  # an account, not a folder
+            return {}
         if self.key not in self.store.listings:
             try:
                 with requesting(self):
                     entries = self.store.filesystem.ls(self.key, detail=True)
             except OSError as error:
                 is_above = not f"{self.key}/".startswith(f"{self.store.root}/")
-                if error.errno != errno.ENOENT and not (is_above and error.errno in (errno.EACCES, errno.EINVAL)):
+                if error.errno != errno.ENOENT and not (is_above and error.errno == errno.EACCES):
                     raise
                 entries = []
             # Listing a file gives the file itself, and some tools store an empty object to stand for a folder.
