@@ -509,3 +509,9 @@ def test_values_too_large_for_float16_are_refused(wide, kind):
 def test_the_extra_is_named_where_it_is_missing(llama, monkeypatch):
     monkeypatch.setitem(sys.modules, "gguf", None)
     assert_refused(llama, "the `gguf` extra")
+
+
+def test_norms_keep_their_precision_in_a_16_bit_file(tmp_path):
+    source = save(tmp_path / "llama", dtype=torch.float32)
+    norm = to_torch(from_gguf(write(source, "f16").output).tensors["model.norm.weight"])
+    assert torch.equal(norm, tensors_in(source)["model.norm.weight"])

@@ -49,8 +49,11 @@ def render(contents: Contents, output: Path, options: Options, scheme: str | Non
         raise OptionError(f"GGUF files, and no others, take the schemes {', '.join(GGUF_SCHEMES)}.")
 
     with parsing(Path(CONFIG_NAME)):
+        if format == "gguf" and scheme is None:  # the type rounds the matrices, and leaves norms their precision
+            kind = GGUF_FLOATS.get(dtype or contents.model.dtype or BFLOAT16, "f32")
+            return _as_gguf(contents, output, is_named_gguf, options, kind)
         model = _in_dtype(contents.model, dtype, is_final=scheme is None)
-        if format == "gguf":
+        if scheme and format == "gguf":
             return _as_gguf(replace(contents, model=model), output, is_named_gguf, options, scheme)
         if scheme:
             require_quantizable(model)
@@ -74,14 +77,13 @@ def _in_dtype(model: Model, dtype: DType | None, *, is_final: bool = True) -> Mo
     return cast_model(model, dtype)
 
 
-def _as_gguf(contents: Contents, output: Path, is_file: bool, options: Options, scheme: str | None) -> Rendering:
+def _as_gguf(contents: Contents, output: Path, is_file: bool, options: Options, kind: str) -> Rendering:
     from ..quantization.gguf import to_gguf
 
     if contents.adapters:
         raise OptionError("An adapter cannot be written as GGUF on its own. Pass --merge-lora.")
     if options.group_size:
         raise OptionError("--group-size does not apply to GGUF, whose types have fixed blocks.")
-    kind = scheme or GGUF_FLOATS.get(contents.model.dtype or BFLOAT16, "f32")
     content, written = to_gguf(contents.model, kind, ignore=options.ignored, pre_tokenizer=options.pre_tokenizer)
     path = output if is_file else output / f"model-{kind}{GGUF_EXTENSION}"
     plan = Plan({path.name: content}, (path.name,))
