@@ -1,5 +1,7 @@
 """What every command does around its own work."""
 
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -63,6 +65,9 @@ class Command(BaseOptimumCLICommand):
         if self.args.quiet or not sys.stderr.isatty():
             os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up, as for Ctrl-C
+        # Imports and metadata make many objects and no garbage, and nothing needs collecting on the way out.
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
         own = ("func", "json", "quiet", "traceback")
         try:
             self.execute(**{name: value for name, value in vars(self.args).items() if name not in own})
