@@ -217,6 +217,13 @@ def test_a_deepspeed_run(case, tmp_path):
         assert load(tmp_path / name).dtype == dtype == torch.bfloat16
 
 
+def test_deepspeeds_latest_tag_need_not_be_a_step_name(case, tmp_path):
+    folder = case("gpu/zero1_gpt2_tied_frozen_w2")
+    (folder / "checkpoint/global_step2").rename(folder / "checkpoint/final")
+    (folder / "checkpoint/latest").write_text("final")
+    assert export(folder / "checkpoint", tmp_path / "out", config=folder / "expected").step == 2
+
+
 def test_lora_is_merged_unless_told_otherwise(case, tmp_path):
     folder = case("neuron/lora-llama-tp2")
     expected = logits(peft.PeftModel.from_pretrained(load(folder / "base"), folder / "expected"))

@@ -141,6 +141,7 @@ def entry(shape=(2,), offsets=(0, 8), dtype="F32"):
 BAD_FILES = {
     "empty": (b"", "cut short"),
     "lfs pointer": (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n", "git lfs pull"),
+    "gguf": (b"GGUF\x03\x00\x00\x00{" + bytes(30), "is a GGUF file"),
     "web page": (b"<!DOCTYPE html><html>Not found</html>", "not a weights file"),
     "huge header": (struct.pack("<Q", 1 << 60) + b"{}", "header claims"),
     "deep header": (safetensors_of(b'{"a":' + b"[" * 100_000), "malformed"),

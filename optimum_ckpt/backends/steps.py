@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core.errors import DamagedCheckpointError, parsing
+from ..core.files import File
 from ..core.names import MAX_NAME_LENGTH
 from ..formats.json_file import read_json
 from ..formats.manifest import MANIFEST_NAME, is_release
@@ -35,8 +36,12 @@ def step_number(name: str) -> int | None:
 
 def list_steps(run: Path) -> list[Step]:
     """In order. Empty for a folder that is one checkpoint, also where DeepSpeed's tag folder lies inside it."""
-    if (run / "latest").is_file() and (run / STATE_NAME).exists():
-        return []
+    if (run / "latest").is_file():
+        pointer = File.at(run / "latest")
+        tag = pointer.read(0, min(pointer.size, 255)).decode(errors="replace").strip()
+        is_named = step_number(tag) is None and any(path.name == tag for path in run.iterdir())  # such as "final"
+        if is_named or (run / STATE_NAME).exists():
+            return []
     for folder in (run, run / CONTAINER):
         steps = [
             Step(number, path)

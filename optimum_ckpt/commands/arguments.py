@@ -56,7 +56,7 @@ def add_quantizing_options(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("quantizing")
     group.add_argument("--scheme", help=f"one of {SCHEMES}")
     group.add_argument(
-        "--group-size", type=int, metavar="N", help="for w8a16 and w4a16; default: 128, or the most that fits"
+        "--group-size", type=int, metavar="N", help="for w8a16, w4a16, fp8-block; default: 128 if it fits"
     )
     group.add_argument(
         "--ignore",

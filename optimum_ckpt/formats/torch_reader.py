@@ -105,6 +105,8 @@ def archive_in(file: File, head: bytes) -> TorchArchive:
         return ZipArchive(file, 0, file.size)
     if head.startswith(LEGACY_MAGIC):
         return LegacyArchive(file)
+    if head.startswith(b"GGUF"):
+        raise UnsupportedCheckpointError(f"{file.path} is a GGUF file, which only `ckpt verify` reads.")
     if head.startswith(LFS_MAGIC):
         raise DamagedCheckpointError(f"{file.path} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
     file.require(0, len(LEGACY_MAGIC))

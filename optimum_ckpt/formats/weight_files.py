@@ -59,7 +59,7 @@ def open_weights(path: Path) -> dict[str, LazyTensor] | TorchArchive:
     """A file's tensors if it is safetensors, or else its torch archive. The content decides, not the extension."""
     file = File.at(path)
     head = file.read(0, min(file.size, 32))
-    is_safetensors = head[8:9] == b"{" and not head.startswith(LEGACY_MAGIC)
+    is_safetensors = head[8:9] == b"{" and not head.startswith((LEGACY_MAGIC, b"GGUF"))
     return read_safetensors(file)[0] if is_safetensors else archive_in(file, head)
 
 
