@@ -25,6 +25,11 @@ def _parse_intermixed(parser: ArgumentParser, *args: Any) -> Any:
     return parser.parse_known_intermixed_args(*args)
 
 
+def _skip_last_collection() -> None:
+    if "torch" not in sys.modules:  # whose extensions would report leaks
+        gc.freeze()
+
+
 class Command(BaseOptimumCLICommand):
     """A subclass's docstring is its --help. Options that are not given are left to the API's defaults."""
 
@@ -67,7 +72,7 @@ class Command(BaseOptimumCLICommand):
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up, as for Ctrl-C
         # Imports and metadata make many objects and no garbage, and nothing needs collecting on the way out.
         gc.set_threshold(100_000)
-        atexit.register(gc.freeze)
+        atexit.register(_skip_last_collection)
         own = ("func", "json", "quiet", "traceback")
         try:
             self.execute(**{name: value for name, value in vars(self.args).items() if name not in own})
