@@ -198,6 +198,14 @@ def test_the_same_command_resumes_after_a_kill(s3, model, tmp_path):
     assert not s3.open_uploads()
 
 
+def test_an_upload_whose_id_was_never_recorded_is_aborted(s3, model):
+    words = "ckpt", "consolidate", model, s3.url("out")
+    signalled(*words, at="optimum_ckpt.execution.staging.remote:S3Staging.put", call=3)  # the lock, then the intent
+    assert len(s3.open_uploads()) == 1
+    consolidate(model, s3.url("out"))
+    assert not s3.open_uploads()
+
+
 def test_two_runs_onto_one_output(s3, model):
     def second_run(done, total):
         with pytest.raises(OutputError, match="Another run is writing"):

@@ -90,12 +90,9 @@ class S3Staging(PrefixStaging):
     def write(self, token: str, name: str, content: LazyTensor, workers: int, on_block: OnBlock) -> Any:
         bucket, _, key = _key(self.output / name).partition("/")
         upload = {"Bucket": bucket, "Key": key}
+        self.put(token + STAGED_SUFFIX, json.dumps(upload).encode())  # in case we die before we learn its id
         upload["UploadId"] = self._call("create_multipart_upload", **upload)["UploadId"]
-        try:
-            self.put(token + STAGED_SUFFIX, json.dumps(upload).encode())
-        except BaseException:
-            self._call("abort_multipart_upload", **upload)
-            raise
+        self.put(token + STAGED_SUFFIX, json.dumps(upload).encode())
         size, parts = max(PART_BYTES, -(-content.nbytes // MAX_PARTS)), {}
 
         def send(start: int, block: np.ndarray) -> None:
@@ -118,8 +115,20 @@ class S3Staging(PrefixStaging):
 
     def _discard(self, staged: Path) -> None:
         with suppress(FileNotFoundError, ValueError):  # completed or aborted already
-            self._call("abort_multipart_upload", **json.loads(staged.read_bytes()))
+            upload = json.loads(staged.read_bytes())
+            for identifier in [upload["UploadId"]] if "UploadId" in upload else self._unrecorded(upload):
+                with suppress(FileNotFoundError):
+                    self._call("abort_multipart_upload", **upload | {"UploadId": identifier})
         self.remove(staged)
+
+    def _unrecorded(self, upload: dict[str, str]) -> set[str]:
+        """The ids of that file's uploads which no staged object names."""
+        listed = self._call("list_multipart_uploads", Bucket=upload["Bucket"], Prefix=upload["Key"])
+        identifiers = {each["UploadId"] for each in listed.get("Uploads", []) if each["Key"] == upload["Key"]}
+        for staged in self.area.glob(f"*{STAGED_SUFFIX}"):
+            with suppress(FileNotFoundError):  # discarded meanwhile
+                identifiers.discard(json.loads(staged.read_bytes()).get("UploadId"))
+        return identifiers
 
     def _call(self, method: str, **arguments: Any) -> Any:
         with requesting(self.output):
