@@ -16,7 +16,6 @@ from ..formats.weight_files import GGUF_EXTENSION
 from ..release.card import Facts, users_card, write_card
 from ..release.settings import for_inference
 from ..transforms.average import average
-from ..transforms.completeness import is_packed
 from ..transforms.precision import declared_dtype
 from .guard import guarded
 from .merging import Contents, contents_of, hub_id
@@ -97,7 +96,7 @@ def export(
     contents = _contents(choice, parsed)
     step_name = "final" if chosen.number is None else f"step_{chosen.number:06}"
     target = as_path(Path(RELEASES, name, step_name) if parsed.output is None else parsed.output)
-    dtype = parsed.target_dtype or (None if is_packed(contents.model) else declared_dtype(contents.model))
+    dtype = parsed.target_dtype or (None if contents.model.is_packed else declared_dtype(contents.model))
     rendering = render(contents, target, parsed, scheme_for(contents, parsed) if parsed.scheme else None, dtype)
     require_apart(rendering, chosen.path, chosen.checkpoint)
 

@@ -11,7 +11,7 @@ from ..backends.steps import Step, best_step, list_steps, metrics_at, trainer_st
 from ..core.errors import CheckpointError, DamagedCheckpointError, parsing
 from ..core.model import Checkpoint, Model
 from ..formats.weight_files import CONFIG_NAME
-from ..transforms.completeness import check_complete, is_online_bitnet, is_packed
+from ..transforms.completeness import check_complete
 from ..transforms.ties import is_tied, settle_ties
 from .guard import guarded
 from .opening import describe_checkpoint, named_for_saving
@@ -150,7 +150,7 @@ def _described(path: Path, checkpoint: Checkpoint, problems: list[str], with_ten
 
 
 def _unpacked_size(model: Model) -> int:
-    if is_packed(model):
+    if model.is_packed:
         from ..quantization.dequantize import dequantized
 
         with suppress(CheckpointError):  # a method that we cannot read
@@ -166,5 +166,5 @@ def _quantization(model: Model) -> str | None:
     settings: dict[str, Any] = model.setting("quantization_config", {})
     if not settings:
         return None
-    detail = "online, latent weights" if is_online_bitnet(model) else ", ".join(settings.get("config_groups") or ())
+    detail = "online, latent weights" if model.is_online_bitnet else ", ".join(settings.get("config_groups") or ())
     return str(settings.get("quant_method", "unknown")) + (f" ({detail})" if detail else "")

@@ -10,7 +10,6 @@ from ..execution.plan import Plan, plan_adapter, plan_model
 from ..formats.weight_files import CONFIG_NAME, GGUF_EXTENSION, WEIGHT_FORMATS
 from ..quantization import SCHEMES, choose_scheme, require_quantizable
 from ..quantization.selection import Request
-from ..transforms.completeness import is_packed
 from ..transforms.precision import cast_model, declare_stored_dtype
 from .merging import Contents
 from .options import Options
@@ -72,7 +71,7 @@ def render(contents: Contents, output: Path, options: Options, scheme: str | Non
 def _in_dtype(model: Model, dtype: DType | None, *, is_final: bool = True) -> Model:
     if dtype is None:
         return declare_stored_dtype(model) if is_final else model
-    if is_packed(model):
+    if model.is_packed:
         raise OptionError("--dtype cannot be applied to a model that is already quantized.")
     return cast_model(model, dtype)
 

@@ -13,7 +13,6 @@ from ..execution.threads import default_workers
 from ..formats.manifest import MANIFEST_NAME, is_release
 from ..formats.weight_files import CONFIG_NAME, GGUF_EXTENSION, WEIGHT_FORMATS
 from ..quantization.dequantize import dequantized
-from ..transforms.completeness import is_packed
 from ..transforms.ties import head_and_embedding
 from ..verification import integrity
 from ..verification.distance import LayerError, compare
@@ -148,7 +147,7 @@ def _read_gguf(path: Path) -> Checkpoint | None:
 
 def _dense(model: Model) -> Model:
     with parsing(Path(CONFIG_NAME)):
-        return dequantized(model) if is_packed(model) else model
+        return dequantized(model) if model.is_packed else model
 
 
 def _adapter_tensors(checkpoint: Checkpoint) -> Tensors:

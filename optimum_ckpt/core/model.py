@@ -39,6 +39,17 @@ class Model:
         return isinstance(self.setting("model_type"), str)
 
     @property
+    def is_packed(self) -> bool:
+        """Whether the weights are quantized. A model in BitNet's online mode says so too, but holds dense ones."""
+        return bool(self.setting("quantization_config")) and not self.is_online_bitnet
+
+    @property
+    def is_online_bitnet(self) -> bool:
+        settings = self.setting("quantization_config", {})
+        keys = ("quant_method", "linear_class", "quantization_mode")
+        return [settings.get(key) for key in keys] == ["bitnet", "autobitlinear", "online"]
+
+    @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors.values())
 

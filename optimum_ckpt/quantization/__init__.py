@@ -6,7 +6,6 @@ from functools import partial
 from ..core.dtypes import FLOAT8_E4M3, INT8, UINT8
 from ..core.errors import OptionError, UnsupportedCheckpointError
 from ..core.model import Model
-from ..transforms.completeness import is_packed
 from . import bitnet, compressed_tensors
 from .selection import Request
 
@@ -35,7 +34,7 @@ def require_quantizable(model: Model) -> None:
     if model.config is None:
         raise OptionError("Quantizing needs a config.json, and the checkpoint has none. Supply one with --config.")
     codes = (UINT8, INT8, FLOAT8_E4M3)
-    if is_packed(model) or any(
+    if model.is_packed or any(
         name.endswith(".weight") and tensor.dtype in codes for name, tensor in model.tensors.items()
     ):
         raise UnsupportedCheckpointError(

@@ -8,7 +8,6 @@ from ..core.dtypes import BFLOAT16, FLOAT32
 from ..core.errors import OptionError, UnsupportedCheckpointError, some
 from ..core.model import Model
 from ..core.tensors import LazyTensor
-from ..transforms.completeness import is_online_bitnet
 from ..transforms.precision import cast_model, declare_dtype
 from ..transforms.ties import head_and_embedding
 from .limits import require_loadable
@@ -70,7 +69,7 @@ def ternarize(model: Model, request: Request) -> Model:
 def ternary_weight(model: Model, module: str) -> Ternary:
     """The module's weight as training saw it."""
     name = f"{module}.weight"
-    return Ternary.of(model.tensors[name], name, FLOAT32 if is_online_bitnet(model) else BFLOAT16)
+    return Ternary.of(model.tensors[name], name, FLOAT32 if model.is_online_bitnet else BFLOAT16)
 
 
 def _refuse_group_size(request: Request) -> None:
@@ -80,7 +79,7 @@ def _refuse_group_size(request: Request) -> None:
 
 def _in_working_precision(model: Model) -> Model:
     """onebitllms works in bfloat16 throughout. Online mode ternarizes the weights as they are stored."""
-    if is_online_bitnet(model) and model.dtype:
+    if model.is_online_bitnet and model.dtype:
         return declare_dtype(model, model.dtype)
     return cast_model(model, BFLOAT16)
 
@@ -91,7 +90,7 @@ def _weight(model: Model, module: str) -> LazyTensor:
 
 def ternary_modules(model: Model, roles: dict[str, Role]) -> list[str]:
     modules = [module for module, role in roles.items() if role is not Role.OTHER]
-    if not is_online_bitnet(model):
+    if not model.is_online_bitnet:
         return modules
     # Exactly those that the version which trained the model replaced.
     return _unskipped(model, [m for m in modules if roles[m] is Role.LINEAR or _is_from_transformers_4(model)])
@@ -137,7 +136,7 @@ def _other_spellings(model: Model, listed: list[str], packed: list[str]) -> list
 
 def _noting_unrecognized(model: Model) -> Model:
     """Online mode ternarizes every nn.Linear, but a name does not always tell one from a router or an embedding."""
-    if not is_online_bitnet(model):
+    if not model.is_online_bitnet:
         return model
     roles = matrices(model, Request())
     unknown = [module for module, role in roles.items() if role is Role.OTHER and BLOCK.search(module)]

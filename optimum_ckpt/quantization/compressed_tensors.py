@@ -12,7 +12,6 @@ from ..core.errors import OptionError, UnsupportedCheckpointError, some
 from ..core.model import Model
 from ..core.numeric import cast
 from ..core.tensors import Constant, LazyTensor
-from ..transforms.completeness import is_online_bitnet
 from ..transforms.precision import declare_stored_dtype
 from .limits import require_loadable
 from .scaled import EPSILONS, FP8, PACKED_INT4, PACKED_INT8, PLAIN_INT8, Encoding, Rounding
@@ -89,7 +88,7 @@ SCHEMES = {
 def compress(scheme_name: str, model: Model, request: Request) -> Model:
     scheme = SCHEMES[scheme_name]
     require_loadable(model, scheme_name)
-    if is_online_bitnet(model):
+    if model.is_online_bitnet:
         raise OptionError("This model's weights mean nothing until they are ternarized. Use --scheme bitnet.")
     model = _split_llama4_experts(declare_stored_dtype(model))
     roles = matrices(model, request)

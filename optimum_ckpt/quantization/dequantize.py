@@ -14,7 +14,6 @@ from ..core.model import Config, Model
 from ..core.numeric import cast
 from ..core.tensors import LazyTensor, concat
 from ..formats.weight_files import CONFIG_NAME
-from ..transforms.completeness import is_packed
 from .compressed_tensors import METHOD, SCHEMES
 from .scaled import ENCODINGS, Restored
 from .ternary import CODES_PER_BYTE
@@ -22,7 +21,7 @@ from .ternary import CODES_PER_BYTE
 
 def dequantized(model: Model) -> Model:
     """Quantized weights become float32 ones under their dense names. Every other tensor is left as it is."""
-    if not is_packed(model):
+    if not model.is_packed:
         return model
     method = model.setting("quantization_config").get("quant_method")
     with parsing(Path(CONFIG_NAME)):

@@ -12,7 +12,6 @@ from ..core.errors import UnsupportedCheckpointError, some
 from ..core.model import Model
 from ..core.numeric import cast
 from ..core.tensors import LazyTensor
-from .completeness import is_packed
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,7 @@ class Mean(Computed):
 def average(models: Sequence[Model], *, keep_float32: bool) -> Model:
     """The last of `models`, with the mean of their float tensors: in float32, or else rounded to the last's dtypes."""
     last = models[-1]
-    if is_packed(last):
+    if last.is_packed:
         raise UnsupportedCheckpointError("Quantized steps cannot be averaged.")
     shapes = [{(name, tensor.shape) for name, tensor in model.tensors.items()} for model in models]
     if different := sorted({name for each in shapes for name, _ in each ^ shapes[-1]}):

@@ -25,7 +25,7 @@ def check_complete(model: Model) -> Model:
         for key in LAYER_KEYS:
             count_setting(model, key)
     _check_layers(model, exact=family is not None)
-    if family is None or is_packed(model):
+    if family is None or model.is_packed:
         _check_vocabulary(model)
         return model
     with suppress(KeyError):  # the config leaves a size to the class's default
@@ -37,18 +37,6 @@ def family_of(model: Model) -> Family | None:
     """None also for a variant with its own code, whose tensors are its own business."""
     is_standard = all(STANDARD_CLASS.fullmatch(name) for name in model.setting("architectures", []))
     return FAMILIES.get(model.setting("model_type")) if is_standard and not model.setting("auto_map") else None
-
-
-def is_packed(model: Model) -> bool:
-    """Whether the weights are quantized. A model in BitNet's online mode says so too, but holds dense ones."""
-    settings = model.setting("quantization_config")
-    return bool(settings) and not is_online_bitnet(model)
-
-
-def is_online_bitnet(model: Model) -> bool:
-    settings = model.setting("quantization_config", {})
-    keys = ("quant_method", "linear_class", "quantization_mode")
-    return [settings.get(key) for key in keys] == ["bitnet", "autobitlinear", "online"]
 
 
 def _check_layers(model: Model, exact: bool) -> None:

@@ -13,7 +13,6 @@ from ...core.errors import UnsupportedCheckpointError, some
 from ...core.model import Model
 from ...core.numeric import cast
 from ...formats.gguf_file import FLOAT_TYPES, Encoded
-from ...transforms.completeness import is_online_bitnet, is_packed
 from ..bitnet import is_trained_ternary, ternary_modules, ternary_weight
 from ..dequantize import dequantized
 from ..selection import Request, Role, matches, matrices
@@ -27,14 +26,14 @@ VOCABULARY_TYPES = {Type.Q4_0: Type.Q8_0, Type.TQ1_0: Type.F16, Type.TQ2_0: Type
 
 def encode_weights(source: Model, kind: Type, ignore: Sequence[str]) -> tuple[dict[str, Encoded], list[str]]:
     """The tensors under their transformers names, and notes."""
-    if is_packed(source) and not is_trained_ternary(source):
+    if source.is_packed and not is_trained_ternary(source):
         raise UnsupportedCheckpointError(
             "The model is already quantized. Start from the checkpoint that it was made from."
         )
     model = loadable(dequantized(source))
     roles = matrices(model, Request(ignore))
     linear = [module for module, role in roles.items() if role is Role.LINEAR]
-    if is_packed(source):
+    if source.is_packed:
         ternary = [module for module in linear if source.tensors[f"{module}.weight"].dtype == UINT8]
     elif is_trained_ternary(source) or kind in TERNARY_TYPES:
         ternary = ternary_modules(model, roles)
@@ -58,7 +57,7 @@ def _ternarized(model: Model, modules: Collection[str]) -> Model:
     """llama.cpp scales a block by its largest weight and BitNet by the mean, so blocks get what training saw."""
     tensors = dict(model.tensors)
     for name in (f"{module}.weight" for module in modules):
-        latent = tensors[name] if is_online_bitnet(model) else cast(tensors[name], BFLOAT16, name)
+        latent = tensors[name] if model.is_online_bitnet else cast(tensors[name], BFLOAT16, name)
         ternary = ternary_weight(model.with_tensors({name: latent}), name.removesuffix(".weight"))
         tensors[name] = Snapped(FLOAT32, latent.shape, ternary)
     note = f"Rounded {len(modules)} linear layers to three values each, as BitNet does."

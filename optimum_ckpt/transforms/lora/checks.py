@@ -10,7 +10,7 @@ from ...core.errors import DamagedCheckpointError, UnsupportedCheckpointError, s
 from ...core.model import Model, Tensors
 from ...core.numeric import cast
 from ..architectures import layer_count
-from ..completeness import LAYER, is_packed
+from ..completeness import LAYER
 from .low_rank import Update
 from .parts import Parts
 from .settings import Settings
@@ -27,7 +27,7 @@ def require_dense(base: Model) -> None:
         for name, tensor in base.tensors.items()
         if name.endswith((".weight", ".qweight", ".weight_packed", "_proj_blocks")) and tensor.dtype not in FLOATS
     ]
-    if is_packed(base) or codes:
+    if base.is_packed or codes:
         how = base.setting("quantization_config", {}).get("quant_method") or some(codes, 1) or "quantization_config"
         raise UnsupportedCheckpointError(
             f"The base model is quantized ({how}). Pass the model that it was made from as --base-model."

@@ -8,7 +8,6 @@ from ...core.errors import DamagedCheckpointError
 from ...core.model import Model, Tensors
 from ...core.numeric import cast, finite
 from ...core.tensors import LazyTensor, concat
-from ..completeness import is_online_bitnet
 from ..experts import split_experts
 from ..precision import cast_model
 from .checks import lost_bias_notes, noting_effect, require_dense, require_whole
@@ -56,7 +55,7 @@ def merge_adapter(base: Model, adapter: Model, dtype: DType | None = None) -> Mo
         merged = vocabulary.settle_tie(stored, vocabulary.settle_size(base, merged))
     before = {name: tensor for name, tensor in unchanged.tensors.items() if name in former_names or name in partners}
     merged = noting_effect(merged, before, changed, updates)
-    if is_online_bitnet(base):
+    if base.is_online_bitnet:
         merged = merged.noting("The base is in BitNet's online mode, so the update is ternarized with its weights.")
     return merged.with_tensors(
         {
