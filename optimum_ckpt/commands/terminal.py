@@ -5,7 +5,8 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TextIO
 
 LOG_INTERVAL_SECONDS = 10
@@ -28,11 +29,12 @@ def _print(text: str, stream: TextIO) -> None:
 
 
 def print_json(result: Any) -> None:
-    print(json.dumps(result, indent=2, default=lambda value: vars(value) if _is_record(value) else str(value)))
+    from ..core.remote import RemotePath
 
+    def plain(value: object) -> object:
+        return str(value) if isinstance(value, Path | RemotePath) else vars(value)
 
-def _is_record(value: object) -> bool:
-    return is_dataclass(value) and not hasattr(value, "iterdir")  # a remote path is a dataclass too
+    print(json.dumps(result, indent=2, default=plain))
 
 
 @dataclass(frozen=True)

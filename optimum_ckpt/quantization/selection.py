@@ -17,6 +17,7 @@ from ..core.model import Model
 from ..core.numeric import finite
 from ..core.tensors import LazyTensor
 from ..transforms.architectures import FAMILIES
+from ..transforms.ties import HEADS
 
 LINEAR = re.compile(
     r"\w*_proj(_with_mqa)?|query_key_value|query|key|value|dense(_h_to_4h|_4h_to_h)?|fc(1[12]?|2|_in|_out)|c_attn"
@@ -31,15 +32,8 @@ OFF_LIMITS = re.compile(
     r"|projector|connector|resampler|perceiver|qformer|embed|router|indexer"
     r"|mamba|mixer\.(in|out|x|dt)_proj|linear_attn|DenseReluDense\.wo"  # the model reads `.weight` itself
 )
-CONV1D_FAMILIES = (
-    "gpt2",
-    "gpt-sw3",
-    "openai-gpt",
-    "imagegpt",
-    "decision_transformer",
-    "clvp",
-)  # [in, out], and no nn.Linear
-HEADS = ("lm_head", "embed_out")
+# Their matrices are [in, out], and no nn.Linear.
+CONV1D_FAMILIES = ("gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
 
 
 class Role(Enum):

@@ -18,6 +18,7 @@ TIED_NAMES = {
     ),
     "embed_out.weight": ("gpt_neox.embed_in.weight",),
 }
+HEADS = tuple(name.removesuffix(".weight") for name in TIED_NAMES)
 TIED_BY_DEFAULT = {
     "gpt2",
     "gpt_neo",

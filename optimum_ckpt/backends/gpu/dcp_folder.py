@@ -13,9 +13,9 @@ from ...core.files import File, Stored, inside
 from ...core.tensors import Constant, LazyTensor
 from ...formats.torch_reader import ZipArchive, dtype_of, tensor_record
 from ...formats.zip_file import LOCAL_MAGIC
+from ..ranks import require_ranks
 from .dcp_metadata import DATA_FILE, Item, read_metadata
 from .packed_tiles import TileCollector
-from .ranks import require_ranks
 
 METADATA = ".metadata"
 RANK_METADATA = re.compile(r"__(\d{1,7})\.metadata")

@@ -12,7 +12,7 @@ from ...core.files import File
 from ...core.names import MAX_NAME_LENGTH, require_plain_names
 from ...formats.inert_pickle import Global, unpickle
 from ..candidates import OPTIMIZER_STATE, Keys
-from .ranks import natural_shape
+from ..ranks import natural_shape
 
 PACKAGE = "torch.distributed.checkpoint"
 DATA_FILE = re.compile(r"__(\d{1,7})_\d+\.distcp")

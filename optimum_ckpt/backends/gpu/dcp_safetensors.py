@@ -16,8 +16,8 @@ from ...core.tensors import LazyTensor
 from ...formats.safetensors_file import read_safetensors
 from ..candidates import OPTIMIZER_STATE, Keys, Kind, choose
 from ..hints import Hints
+from ..ranks import natural_shape
 from .packed_tiles import PackedTiles, TileCollector
-from .ranks import natural_shape
 
 SHARD = re.compile(r"shard-(\d{5})-model-(\d{5})-of-(\d{5})\.safetensors")
 INNER_FOLDERS = ("sharded", "model")

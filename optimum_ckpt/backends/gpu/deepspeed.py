@@ -15,10 +15,10 @@ from ...formats.inert_pickle import Instance
 from ...formats.torch_reader import TorchArchive, open_archive, tensor_record
 from ...formats.zip_file import END, END_MAGIC
 from ..hints import Hints
+from ..ranks import natural_shape
 from . import zero
 from .deepspeed_files import LATEST, Tag, find_tag, refuse_experts
 from .packed_tiles import TileCollector
-from .ranks import natural_shape
 
 # `state_dict` drops it, but DeepSpeed lists parameters under the names that `named_parameters` gives.
 HIDDEN_WRAPPER = "_checkpoint_wrapped_module."

@@ -10,7 +10,7 @@ from ...core.errors import DamagedCheckpointError, OptionError, UnsupportedCheck
 from ...core.files import File, inside
 from ...formats.torch_reader import TorchArchive, open_archive
 from ...formats.weight_files import WEIGHT_FORMATS
-from .ranks import require_ranks
+from ..ranks import require_ranks
 
 LATEST, LATEST_UNIVERSAL = "latest", "latest_universal"
 MAX_TAG_BYTES = 1024

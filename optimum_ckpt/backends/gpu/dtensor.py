@@ -8,8 +8,8 @@ from ...core.errors import OptionError, some
 from ...core.model import Checkpoint
 from ...formats.json_file import read_json
 from ..hints import Hints
+from ..ranks import require_ranks
 from .dtensor_assembly import Assembly
-from .ranks import require_ranks
 
 RANK_FILE = re.compile(
     r"(?P<stem>model_world_size_(?P<world>\d+)_rank_|pytorch_model_fsdp(?:_\d+)?_rank)(?P<rank>\d+)(?P<suffix>\.pt|\.bin)"

@@ -11,9 +11,9 @@ from ...core.errors import DamagedCheckpointError, UnsupportedCheckpointError
 from ...core.files import Stored
 from ...formats.inert_pickle import Global, Instance
 from ...formats.torch_reader import TorchArchive, tensor_record
+from ..ranks import natural_shape
 from .packed_tiles import Tile
 from .placements import Cut, local_layout
-from .ranks import natural_shape
 
 MAX_SPLIT_FACTOR = 4096
 

@@ -13,12 +13,12 @@ from ...core.tensors import LazyTensor
 from ...formats.inert_pickle import Instance
 from ...formats.json_file import read_json
 from ...formats.torch_reader import describe, open_archive, tensor_record
+from ..ranks import MAX_RANKS
 from .metadata import Stage, read_stage
 
 RANK_FILE = re.compile(r"dp_rank_0+_tp_rank_(\d+)_pp_rank_(\d+)\.pt")
 METADATA_FILE = re.compile(r"mp_metadata_pp_rank_(\d+)\.(json|pt)")
 XSER_REFERENCE = "torch_xla.utils.serialization.TensorReference"
-MAX_RANKS = 1 << 16
 
 
 class Rank:

@@ -11,6 +11,7 @@ from ...core.tensors import LazyTensor
 from ..architectures import layer_count
 from ..completeness import LAYER
 from ..names import renamed
+from ..ties import HEADS
 
 PEFT_PREFIX = "base_model.model."
 # In memory the adapter's name follows the kind. On disk it is left out.
@@ -21,7 +22,6 @@ ADAPTER_TENSOR = re.compile(
 FROZEN_WRAPPER = re.compile(r"\.(base_layer|original_module|token_adapter)(?=\.)")
 DOWN_PROJECTION = re.compile(r"(.+)\.lora_(A\.weight|embedding_A)")
 AMBIGUOUS = re.compile(r"\.(c_proj|dense|\d+)$|language_model|vision|visual|expert")
-HEADS = ("lm_head", "embed_out")
 
 
 def has_lora(tensors: Tensors) -> bool:

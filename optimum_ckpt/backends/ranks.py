@@ -1,12 +1,12 @@
-"""What the formats with one pickle for each rank have in common."""
+"""What the formats with one file for each rank have in common."""
 
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ...core.boxes import Shape
-from ...core.errors import DamagedCheckpointError, some
-from ...core.files import MAX_DIMENSIONS
+from ..core.boxes import Shape
+from ..core.errors import DamagedCheckpointError, some
+from ..core.files import MAX_DIMENSIONS
 
 MAX_RANKS = 1 << 16
 
