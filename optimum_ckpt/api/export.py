@@ -12,7 +12,6 @@ from ..core.errors import OptionError
 from ..core.remote import is_remote
 from ..execution.plan import Plan
 from ..formats.manifest import CARD_NAME
-from ..formats.weight_files import GGUF_EXTENSION
 from ..release.card import Facts, users_card, write_card
 from ..release.settings import for_inference
 from ..transforms.average import average
@@ -146,7 +145,7 @@ def _contents(choice: Choice, options: ExportOptions) -> Contents:
 
 def _facts(rendering: Rendering, choice: Choice, title: str, repository: str | None, options: ExportOptions) -> Facts:
     model, adapters, chosen = rendering.contents.model, rendering.contents.adapters, choice.steps[-1]
-    if rendering.plan.entry_points[0].lower().endswith(GGUF_EXTENSION):
+    if rendering.plan.is_gguf:
         library, loader = "gguf", None
     elif adapters:
         is_causal = all(adapter.setting("task_type") == "CAUSAL_LM" for adapter in adapters.values())

@@ -7,14 +7,14 @@ from ..core.dtypes import BFLOAT16, FLOAT16, DType
 from ..core.errors import OptionError, parsing
 from ..core.model import Model
 from ..execution.plan import Plan, plan_adapter, plan_model
-from ..formats.weight_files import CONFIG_NAME, GGUF_EXTENSION, WEIGHT_FORMATS
+from ..formats.weight_files import CONFIG_NAME, GGUF_EXTENSION, WEIGHT_FORMATS, is_gguf_name
 from ..quantization import SCHEMES, choose_scheme, require_quantizable
+from ..quantization.gguf import GGUF_SCHEMES, to_gguf
 from ..quantization.selection import Request
 from ..transforms.precision import cast_model, declare_stored_dtype
 from .merging import Contents
 from .options import Options
 
-GGUF_SCHEMES = ("q8_0", "q4_0", "tq1_0", "tq2_0")
 GGUF_FLOATS = {BFLOAT16: "bf16", FLOAT16: "f16"}
 UNSHARDED = 1 << 62
 
@@ -30,18 +30,13 @@ class Rendering:
 def scheme_for(contents: Contents, options: Options) -> str:
     if contents.adapters:
         raise OptionError("An adapter cannot be quantized on its own. Leave out --no-merge-lora.")
-    if (name := (options.scheme or "").strip().lower()) in GGUF_SCHEMES:
-        return name
-    try:
-        return choose_scheme(options.scheme, contents.model)
-    except OptionError as error:
-        raise OptionError(f"{error} For GGUF: {', '.join(GGUF_SCHEMES)}.") from None
+    return choose_scheme(options.scheme, contents.model)
 
 
 def render(contents: Contents, output: Path, options: Options, scheme: str | None, dtype: DType | None) -> Rendering:
     if scheme is None and (options.ignore or options.group_size):
         raise OptionError("--ignore and --group-size need a --scheme.")
-    is_named_gguf = output.suffix.lower() == GGUF_EXTENSION and not output.is_dir()
+    is_named_gguf = is_gguf_name(output.name) and not output.is_dir()
     is_gguf = is_named_gguf or scheme in GGUF_SCHEMES
     format = options.format.lower() if options.format else "gguf" if is_gguf else "safetensors"
     if (is_gguf and format != "gguf") or (format == "gguf" and scheme not in (None, *GGUF_SCHEMES)):
@@ -77,8 +72,6 @@ def _in_dtype(model: Model, dtype: DType | None, *, is_final: bool = True) -> Mo
 
 
 def _as_gguf(contents: Contents, output: Path, is_file: bool, options: Options, kind: str) -> Rendering:
-    from ..quantization.gguf import to_gguf
-
     if contents.adapters:
         raise OptionError("An adapter cannot be written as GGUF on its own. Pass --merge-lora.")
     if options.group_size:

@@ -11,8 +11,9 @@ from ..core.model import Checkpoint, Model, Tensors
 from ..core.remote import is_remote
 from ..execution.threads import default_workers
 from ..formats.manifest import MANIFEST_NAME, is_release
-from ..formats.weight_files import CONFIG_NAME, GGUF_EXTENSION, WEIGHT_FORMATS
+from ..formats.weight_files import CONFIG_NAME, WEIGHT_FORMATS, is_gguf_name
 from ..quantization.dequantize import dequantized
+from ..quantization.gguf import from_gguf
 from ..transforms.ties import head_and_embedding
 from ..verification import integrity
 from ..verification.distance import LayerError, compare
@@ -135,13 +136,11 @@ def _check_contents(
 def _read_gguf(path: Path) -> Checkpoint | None:
     """A .gguf file, or a folder whose only model is one."""
     has_weights = any(weights.files_in(path, adapter=False) for weights in WEIGHT_FORMATS.values())
-    files = [file for file in (path, *path.glob("*")) if file.suffix.lower() == GGUF_EXTENSION and file.is_file()]
+    files = [file for file in (path, *path.glob("*")) if is_gguf_name(file.name) and file.is_file()]
     if not files or has_weights:
         return None
     if len(files) > 1:
         raise OptionError(f"{path} holds several GGUF files. Name one, such as {files[0].name}.")
-    from ..quantization.gguf import from_gguf
-
     return Checkpoint("gguf", from_gguf(files[0]))
 
 

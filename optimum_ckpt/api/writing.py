@@ -11,7 +11,6 @@ from ..core.remote import is_remote
 from ..execution.run import run
 from ..execution.tasks import Executor, Threads
 from ..execution.threads import default_workers
-from ..formats.weight_files import GGUF_EXTENSION
 from .options import Options
 from .rendering import Rendering
 
@@ -42,7 +41,7 @@ class Conversion:
 
 def require_apart(rendering: Rendering, source: Path, checkpoint: Checkpoint) -> None:
     """For outputs whose config describes other weights than the checkpoint's. A GGUF file carries its own."""
-    is_single_file = len(rendering.plan.files) == 1 and rendering.plan.entry_points[0].endswith(GGUF_EXTENSION)
+    is_single_file = len(rendering.plan.files) == 1 and rendering.plan.is_gguf
     if not is_single_file and rendering.folder.resolve() in (source.resolve(), (checkpoint.folder or source).resolve()):
         raise OutputError(f"This output cannot share {rendering.folder} with its source. Give another OUTPUT.")
 
@@ -70,12 +69,11 @@ def write(rendering: Rendering, source: Path, checkpoint: Checkpoint, options: O
     )
 
     written = [each for each in (model, *adapters.values()) if each.tensors]
-    entry_point = rendering.folder / rendering.plan.entry_points[0]
     return Conversion(
         source=source,
         source_format=checkpoint.format,
         parallelism=dict(checkpoint.parallelism),
-        output=entry_point if entry_point.suffix.lower() == GGUF_EXTENSION else rendering.folder,
+        output=rendering.folder / rendering.plan.entry_points[0] if rendering.plan.is_gguf else rendering.folder,
         adapters=list(adapters),
         scheme=rendering.scheme,
         dtype=written[0].dtype.name if written[0].dtype else None,

@@ -14,7 +14,7 @@ from ..core.files import File, Storage, Stored
 from ..core.remote import is_remote
 from ..core.tensors import LazyTensor
 from ..formats.manifest import MANIFEST_NAME
-from ..formats.weight_files import ADAPTER_CONFIG_NAME, CONFIG_NAME, GGUF_EXTENSION, WEIGHT_FORMATS
+from ..formats.weight_files import ADAPTER_CONFIG_NAME, CONFIG_NAME, WEIGHT_FORMATS
 from .plan import Plan
 
 ADAPTER_NAMES = {weights.adapter_name for weights in WEIGHT_FORMATS.values()}
@@ -87,7 +87,7 @@ def _stale_weights(plan: Plan, folder: Path, sources: Collection[File]) -> list[
     """Earlier weights, in either format, that a loader could take for the new ones."""
     stale, protected = [], {file.identity for file in sources}
     for entry_point in (folder / name for name in plan.entry_points):
-        if entry_point.suffix.lower() == GGUF_EXTENSION:
+        if plan.is_gguf:
             return [entry_point] if entry_point.exists() else []
         is_adapter = entry_point.name in ADAPTER_NAMES
         if not is_adapter and len(plan.entry_points) == 1 and (folder / ADAPTER_CONFIG_NAME).exists():

@@ -9,7 +9,7 @@ from huggingface_hub import split_state_dict_into_shards_factory
 from ..core.model import DEFAULT_ADAPTER, Model
 from ..core.tensors import Constant, LazyTensor
 from ..formats.json_file import json_bytes
-from ..formats.weight_files import ADAPTER_CONFIG_NAME, CONFIG_NAME, WeightFormat
+from ..formats.weight_files import ADAPTER_CONFIG_NAME, CONFIG_NAME, WeightFormat, is_gguf_name
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,10 @@ class Plan:
     files: Mapping[str, LazyTensor] = field(default_factory=dict)
     entry_points: tuple[str, ...] = ()  # the files without which nothing loads; they are committed last
     manifest: Mapping[str, Any] | None = None  # its facts, if one is to be written with the files' hashes
+
+    @property
+    def is_gguf(self) -> bool:
+        return any(map(is_gguf_name, self.entry_points))
 
     def __or__(self, other: "Plan") -> "Plan":
         return Plan({**self.files, **other.files}, self.entry_points + other.entry_points, other.manifest)

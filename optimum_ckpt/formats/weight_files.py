@@ -55,6 +55,10 @@ WEIGHT_FORMATS = {
 }
 
 
+def is_gguf_name(name: str) -> bool:
+    return name.lower().endswith(GGUF_EXTENSION)
+
+
 def open_weights(path: Path) -> dict[str, LazyTensor] | TorchArchive:
     """A file's tensors if it is safetensors, or else its torch archive. The content decides, not the extension."""
     file = File.at(path)

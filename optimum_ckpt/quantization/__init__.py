@@ -7,6 +7,7 @@ from ..core.dtypes import FLOAT8_E4M3, INT8, UINT8
 from ..core.errors import OptionError, UnsupportedCheckpointError
 from ..core.model import Model
 from . import bitnet, compressed_tensors
+from .gguf import GGUF_SCHEMES
 from .selection import Request
 
 SCHEMES: dict[str, Callable[[Model, Request], Model]] = {
@@ -17,7 +18,8 @@ SCHEMES: dict[str, Callable[[Model, Request], Model]] = {
 
 
 def choose_scheme(name: str | None, model: Model) -> str:
-    schemes = ", ".join(SCHEMES)
+    """A key of `SCHEMES` or of `GGUF_SCHEMES`."""
+    schemes = f"{', '.join(SCHEMES)}, or for GGUF {', '.join(GGUF_SCHEMES)}"
     if name is None:
         if bitnet.is_trained_ternary(model):
             return "bitnet"
@@ -25,9 +27,10 @@ def choose_scheme(name: str | None, model: Model) -> str:
             f"Choose a --scheme: {schemes}. The config does not say that this is a BitNet model, "
             "and the bitnet schemes destroy one that was not trained for them."
         )
-    if (scheme := name.strip().lower().replace("bitnet_", "bitnet-").replace("fp8_", "fp8-")) not in SCHEMES:
-        raise OptionError(f"There is no scheme {name!r}. The schemes are {schemes}.")
-    return scheme
+    for scheme in (*SCHEMES, *GGUF_SCHEMES):
+        if scheme.replace("_", "-") == name.strip().lower().replace("_", "-"):
+            return scheme
+    raise OptionError(f"There is no scheme {name!r}. Choose {schemes}.")
 
 
 def require_quantizable(model: Model) -> None:

@@ -10,7 +10,7 @@ from huggingface_hub.errors import RepositoryNotFoundError
 from huggingface_hub.utils import validate_repo_id
 
 from ..core.errors import OptionError, UploadError
-from ..formats.weight_files import ADAPTER_CONFIG_NAME, WEIGHT_FORMATS
+from ..formats.weight_files import ADAPTER_CONFIG_NAME, WEIGHT_FORMATS, is_gguf_name
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Repository:
         api = HfApi()
         with _blamed(f"The upload to {self.name} failed", f"The release is complete in {folder}."):
             url = api.create_repo(self.name, private=not self.is_public, exist_ok=True)
-            is_gguf = any(name.endswith(".gguf") for name in names)
+            is_gguf = any(map(is_gguf_name, names))
             stale = [name for name in api.list_repo_files(self.name) if name not in names and _is_weights(name)]
             operations = [
                 *(CommitOperationDelete(name) for name in stale if not is_gguf),

@@ -9,7 +9,8 @@ from ...core.model import Model
 from ...core.tensors import LazyTensor
 
 # Each kind of file, with llama.cpp's number for it.
-KINDS = {"f32": 0, "f16": 1, "bf16": 32, "q8_0": 7, "q4_0": 2, "tq1_0": 36, "tq2_0": 37}
+GGUF_SCHEMES = {"q8_0": 7, "q4_0": 2, "tq1_0": 36, "tq2_0": 37}
+KINDS = {"f32": 0, "f16": 1, "bf16": 32, **GGUF_SCHEMES}
 
 
 def to_gguf(
