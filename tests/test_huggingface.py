@@ -96,6 +96,22 @@ def test_a_config_as_windows_saves_it(tmp_path, encoding, in_place):
     assert load(result).config.comment == "modèle"
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("in_place", [False, True])
+def test_side_files_as_windows_saves_them(tmp_path, encoding, in_place):
+    model, tokenizer = tiny_model(), tiny_tokenizer()
+    source = save_state(tmp_path / "source", model.state_dict(), model.config)
+    tokenizer.chat_template = "é{{ messages[0].content }}"
+    tokenizer.save_pretrained(source)
+    model.generation_config.save_pretrained(source)
+    names = ("tokenizer.json", "tokenizer_config.json", "generation_config.json", "chat_template.jinja")
+    clean = {name: (source / name).read_bytes() for name in names}
+    for name, content in clean.items():
+        (source / name).write_bytes(content.decode().encode(encoding))
+    output = consolidate(source, None if in_place else tmp_path / "out").output
+    assert {name: (output / name).read_bytes() for name in names} == clean
+
+
 def test_a_home_folder_and_a_hub_cache_snapshot(tmp_path, monkeypatch):
     save_tiny(tmp_path / "blobs")
     (folder := tmp_path / "snapshots/abc").mkdir(parents=True)

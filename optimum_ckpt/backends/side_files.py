@@ -1,15 +1,17 @@
 """Finds the files that travel with the weights: tokenizer, processor, generation config and custom code."""
 
+import json
 import re
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from ..core.errors import parsing
 from ..core.files import Storage
 from ..core.model import Config, Tensors
-from ..core.tensors import LazyTensor
-from ..formats.json_file import read_json
+from ..core.tensors import Constant, LazyTensor
+from ..formats.json_file import MAX_BYTES, read_json
 
 TOKENIZER_PATTERNS = (
     "tokenizer.json",
@@ -62,7 +64,7 @@ def find_side_files(folders: Sequence[Path], config: Config | None) -> tuple[dic
 
     for name in [name for name, path in found.items() if _is_foreign_link(path)]:
         notes.append(f"Left out {name}: it is a link to an unrelated file, {found.pop(name).resolve().name}.")
-    return {name: Storage.of_file(path).as_bytes() for name, path in found.items()}, notes
+    return {name: _content(path) for name, path in found.items()}, notes
 
 
 def overlay(base: Tensors, own: Tensors) -> Tensors:
@@ -73,6 +75,16 @@ def overlay(base: Tensors, own: Tensors) -> Tensors:
 
     replaced = {name for patterns in GROUPS if within(patterns, own) for name in within(patterns, base)}
     return {**{name: content for name, content in base.items() if name not in replaced}, **own}
+
+
+def _content(path: Path) -> LazyTensor:
+    """The file's bytes, unless an editor gave it a BOM: transformers would refuse that, or put it into every prompt."""
+    storage = Storage.of_file(path)
+    is_text = path.suffix in (".json", ".jinja") and storage.nbytes <= MAX_BYTES
+    if not is_text or (encoding := json.detect_encoding(storage.file.read(0, min(storage.nbytes, 4)))) == "utf-8":
+        return storage.as_bytes()
+    with parsing(path):
+        return Constant.of_bytes(storage.file.read(0, storage.nbytes).decode(encoding).encode())
 
 
 def _is_visible_file(path: Path) -> bool:
