@@ -1,5 +1,7 @@
 """The real command and the real Hub client, against a local stand-in."""
 
+import json
+
 import pytest
 
 from .support.hub import READ_TOKEN, TOKEN, local_hub
@@ -26,6 +28,15 @@ def test_push_uploads_the_release_and_nothing_else(hub, tmp_path, flags):
     assert "private-notes.txt" not in hub.files["me/model"]
     assert b'from_pretrained("me/model")' in hub.files["me/model"]["README.md"]
     assert not any(TOKEN.encode() in content for content in hub.files["me/model"].values())
+
+
+def test_the_manifest_lists_what_is_uploaded_and_not_a_kept_config(hub, tmp_path):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/config.json").write_text('{"mine": true}')
+    assert hub.run("export", "run", "out", "--push-to-hub", "me/model").returncode == 0
+    uploaded = hub.files["me/model"]
+    assert snapshot(tmp_path / "out").keys() - uploaded.keys() == {"config.original.json"}
+    assert json.loads(uploaded["manifest.json"])["files"].keys() == uploaded.keys() - {"manifest.json"}
 
 
 def test_push_removes_weights_that_would_shadow_the_new_ones(hub):

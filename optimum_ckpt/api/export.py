@@ -11,7 +11,7 @@ from ..backends.steps import CONTAINER, metrics_at
 from ..core.errors import OptionError
 from ..core.remote import is_remote
 from ..execution.plan import Plan
-from ..formats.manifest import CARD_NAME
+from ..formats.manifest import CARD_NAME, MANIFEST_NAME
 from ..release.card import Facts, users_card, write_card
 from ..release.settings import for_inference
 from ..transforms.average import average
@@ -109,10 +109,8 @@ def export(
 
     url = None
     if repository and not parsed.dry_run:
-        names = sorted({*rendering.plan.files} | ({*result.files} if not is_lone_file else set()))
-        url = repository.upload(
-            rendering.folder, [name for name in names if ".original" not in name], f"Upload {step_name}"
-        )
+        names = [*rendering.plan.files, *([] if is_lone_file else [MANIFEST_NAME])]
+        url = repository.upload(rendering.folder, names, f"Upload {step_name}")
     return Release(
         **vars(result), step=facts.step, averaged_steps=facts.averaged_steps, metrics=dict(facts.metrics), url=url
     )

@@ -26,6 +26,7 @@ class Destination:
     files: dict[str, LazyTensor]  # in the order of their commit
     stale: list[Path]  # in the order of their removal
     present: dict[str, LazyTensor]  # files of the plan that are there already
+    backups: list[str]  # those of `files` that keep a user's config, and are no part of the model
     manifest: Mapping[str, Any] | None
     notes: list[str]
 
@@ -35,8 +36,11 @@ class Destination:
 
 
 def require_folder(folder: Path) -> None:
-    if files := [path for path in (folder, *([] if is_remote(folder) else folder.parents)) if path.is_file()]:
-        raise OutputError(f"{files[0]} is a file, but OUTPUT must be a folder.")
+    for path in (folder, *([] if is_remote(folder) else folder.parents)):
+        if path.is_file():
+            raise OutputError(f"{path} is a file, but OUTPUT must be a folder.")
+        if path.is_symlink() and not path.exists():
+            raise OutputError(f"{path} is a link to {path.readlink()}, which does not exist. Create that folder first.")
 
 
 def require_room(folder: Path, nbytes: int) -> None:
@@ -63,7 +67,7 @@ def fit(
 
     files: dict[str, LazyTensor] = {}
     present: dict[str, LazyTensor] = {}
-    notes = []
+    backups, notes = [], []
     for name, content in plan.files.items():
         path = folder / name
         # A config beside the source's weights, or beside none, is the user's own and not an earlier output.
@@ -74,13 +78,14 @@ def fit(
             continue
         if is_users_config:
             original = _spare_name(path)
-            files[str(original.relative_to(folder))] = Storage.of_file(path).as_bytes()
+            backups.append(str(original.relative_to(folder)))
+            files[backups[-1]] = Storage.of_file(path).as_bytes()
             notes.append(f"The {path.name} that was there is kept as {original.name}.")
         files[name] = content
     # An earlier config must be gone before the new weights can load. Without one, the config can be the very last.
     last = [*plan.entry_points, *([] if (folder / CONFIG_NAME).exists() else [CONFIG_NAME])]
     files = dict(sorted(files.items(), key=lambda item: last.index(item[0]) if item[0] in last else -1))
-    return Destination(folder, files, stale, present, plan.manifest, notes)
+    return Destination(folder, files, stale, present, backups, plan.manifest, notes)
 
 
 def _stale_weights(plan: Plan, folder: Path, sources: Collection[File]) -> list[Path]:

@@ -73,7 +73,8 @@ def _stage(
     receipts |= zip((task.name for task in tasks), executor.run(tasks, staging, advance), strict=True)
     if destination.manifest is not None:
         digests = {name: digest_of(content) for name, content in destination.present.items()}
-        digests |= {name: Digest(file.nbytes, str(receipts[name].sha256)) for name, file in destination.files.items()}
+        for name in destination.files.keys() - destination.backups:
+            digests[name] = Digest(destination.files[name].nbytes, str(receipts[name].sha256))
         manifest = Constant.of_bytes(manifest_bytes(destination.manifest, digests))
         receipts[MANIFEST_NAME] = Task(MANIFEST_NAME, manifest, False, None).run(staging, workers=1)
     return receipts
