@@ -13,13 +13,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from optimum_ckpt import DamagedCheckpointError, OptionError
-from optimum_ckpt.core import boxes, computed, strided, tensors
+from optimum_ckpt.core import boxes, computed, strided, tensors, transposed
 from optimum_ckpt.core.compare import identical
 from optimum_ckpt.core.computed import Computed, Reduction
 from optimum_ckpt.core.dtypes import BY_NAME, INT64
 from optimum_ckpt.core.files import Storage
 from optimum_ckpt.core.numeric import cast
 from optimum_ckpt.core.tensors import LazyTensor, concat, join_bytes, tile
+from optimum_ckpt.execution.threads import mapped
 
 from .support.lazy import lazy, to_torch
 from .support.outputs import bits
@@ -130,6 +131,19 @@ def test_stored_tensors_with_any_strides(storage, shape, scratch, gap, data):
     expected = torch.arange(2000).as_strided(shape, strides, offset).numpy()
     with patch.multiple(strided, SCRATCH_BYTES=scratch, GAP_BYTES=gap):
         assert_reads_as(storage.tensor(INT64, shape, offset, strides), expected, data)
+
+
+@given(st.integers(2, 40), st.integers(1, 40), st.integers(0, 9), st.integers(8, 300), st.integers(1, 4), st.data())
+def test_transposed_storage_through_shared_tiles(storage, rows, columns, gap, tile_size, workers, data):
+    expected = torch.arange(2000).as_strided((rows, columns), (1, rows + gap), 3).numpy()
+    tensor = storage.tensor(INT64, (rows, columns), 3, (1, rows + gap))
+    wanted = data.draw(st.lists(boxes_in(tensor.shape), max_size=12))
+    with patch.multiple(transposed, TILE_BYTES=8 * tile_size, TILES_PER_BAND=2, LEAST_ELEMENTS=0, LINE=2):
+        assert transposed.is_transposed(tensor.shape, tensor.strides)
+        assert_reads_as(tensor, expected, data)
+        with mapped(tensor.read, wanted, workers) as results:
+            for box, values in zip(wanted, results, strict=True):
+                assert np.array_equal(values, expected[boxes.index(box)])
 
 
 @pytest.mark.parametrize(

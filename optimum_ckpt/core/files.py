@@ -2,10 +2,8 @@
 
 import math
 import os
-import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import lru_cache
 from pathlib import Path
 from stat import S_ISREG
 
@@ -15,9 +13,11 @@ from . import boxes
 from .boxes import Box, Shape
 from .dtypes import UINT8, DType
 from .errors import DamagedCheckpointError, unreadable
+from .pooled import pooled
 from .remote import RemotePath, is_remote
 from .strided import gather, is_row_major
 from .tensors import LazyTensor, leaves
+from .transposed import is_transposed, read_transposed
 
 MAX_OPEN_FILES = 96
 MAX_DIMENSIONS = 12
@@ -37,13 +37,7 @@ class _Descriptor:
             os.close(self.number)
 
 
-_thread = threading.local()
-
-
-def descriptor_sharing() -> Callable[[], None]:
-    """An initializer for a pool's threads. They then keep their latest files open, for as long as the pool lives."""
-    cached = lru_cache(MAX_OPEN_FILES)(_Descriptor)
-    return lambda: setattr(_thread, "open", cached)
+_open = pooled(_Descriptor, MAX_OPEN_FILES)
 
 
 @dataclass(frozen=True)
@@ -79,7 +73,7 @@ class File:
                     raise self._changed()
                 buffer.cast("B")[:] = data
                 return
-            descriptor = getattr(_thread, "open", _Descriptor)(self.path)
+            descriptor = _open(self.path)
             while (count := os.preadv(descriptor.number, [buffer], start)) < buffer.nbytes:
                 if not count:
                     raise self._changed()
@@ -157,12 +151,18 @@ class Stored(LazyTensor):
         return self.storage.crc if is_whole else None
 
     def read_into(self, box: Box, out: np.ndarray) -> None:
-        start = self.offset + boxes.flat_span(box, self.strides).start
-        gather(self._read_flat, start, self.strides, out, is_slow=self.remote_file is not None)
+        if is_transposed(self.shape, self.strides):
+            read_transposed(self._gather, self, self.shape, box, out)
+        else:
+            self._gather(box, out)
 
     @property
     def remote_file(self) -> Path | None:
         return self.storage.file.path if is_remote(self.storage.file.path) else None
+
+    def _gather(self, box: Box, out: np.ndarray) -> None:
+        start = self.offset + boxes.flat_span(box, self.strides).start
+        gather(self._read_flat, start, self.strides, out, is_slow=self.remote_file is not None)
 
     def _read_flat(self, position: int, out: np.ndarray) -> None:
         self.storage.file.read_into(self.storage.start + position * out.itemsize, out.data)

@@ -8,7 +8,7 @@ from . import boxes
 from .boxes import Shape
 
 SCRATCH_BYTES = 2 << 20
-GAP_BYTES = 16 << 10  # reading through a shorter gap is faster than making another call
+GAP_BYTES = 48 << 10  # reading through a shorter gap is faster than making another call
 
 FlatReader = Callable[[int, np.ndarray], None]  # fills a vector with the elements from a position on
 

@@ -1,11 +1,10 @@
 """Streams a file's content as blocks, which workers fill and pass on independently."""
 
-import mmap
 from collections.abc import Callable
-from contextlib import suppress
 
 import numpy as np
 
+from ..core.pages import fresh_pages
 from ..core.tensors import LazyTensor
 from .threads import in_flight, mapped
 
@@ -25,7 +24,7 @@ def stream(
     """Hands each block to `in_worker`, with its position, and then to `in_order`. Their buffers are reused."""
     size = block_bytes or BLOCK_BYTES
     starts = range(0, content.nbytes, size)
-    buffers = [_page_aligned(min(size, content.nbytes)) for _ in starts[: in_flight(workers)]]
+    buffers = [fresh_pages(min(size, content.nbytes)) for _ in starts[: in_flight(workers)]]
 
     def fill(start: int) -> np.ndarray:
         block = buffers[start // size % len(buffers)][: content.nbytes - start]
@@ -36,10 +35,3 @@ def stream(
     with mapped(fill, starts, workers) as blocks:
         for block in blocks:
             in_order(block)
-
-
-def _page_aligned(nbytes: int) -> np.ndarray:
-    memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
-    with suppress(AttributeError, OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)  # a block then reaches the disk as a few segments, not a thousand
-    return np.frombuffer(memory, np.uint8)

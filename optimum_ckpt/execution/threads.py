@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from ..core.files import descriptor_sharing
+from ..core.pooled import cache_sharing
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -51,7 +51,7 @@ def mapped(function: Callable[[Item], Result], items: Iterable[Item], workers: i
 
     # Once glibc has freed a block this large, it reuses smaller ones instead of taking fresh pages for each.
     np.empty(24 << 20, np.uint8)
-    pool = ThreadPoolExecutor(workers, "optimum-ckpt", initializer=descriptor_sharing())
+    pool = ThreadPoolExecutor(workers, "optimum-ckpt", initializer=cache_sharing())
     try:
         yield results()
     finally:
