@@ -6,7 +6,9 @@ import os
 import resource
 import shutil
 import signal
+import threading
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -42,6 +44,44 @@ def test_bytes_do_not_depend_on_workers_or_block_size(source, tmp_path, monkeypa
     monkeypatch.setattr(blocks, "BLOCK_BYTES", 1 << 20)
     call(source, tmp_path / "one block", workers=1, **options)
     assert snapshot(tmp_path / "small blocks") == snapshot(tmp_path / "one block")
+
+
+def test_hashed_shards_are_written_side_by_side_with_the_same_bytes(source, tmp_path, monkeypatch):
+    export(source, tmp_path / "in turn", max_shard_size="20KB", workers=1)
+    reports, fsync, calls, both = [], os.fsync, itertools.count(), threading.Barrier(2)
+
+    def meet(descriptor):
+        if next(calls) < 2:
+            both.wait(timeout=20)
+        fsync(descriptor)
+
+    def progress(done, total):
+        reports.append((threading.current_thread(), done / total))
+
+    monkeypatch.setattr(os, "fsync", meet)
+    export(source, tmp_path / "together", max_shard_size="20KB", workers=4, progress=progress)
+    assert snapshot(tmp_path / "together") == snapshot(tmp_path / "in turn")
+    assert {thread for thread, _ in reports} == {threading.current_thread()}
+    assert reports[-1][1] == 1
+
+
+@pytest.mark.parametrize("culprit", ["the disk", "the user"])
+def test_shards_that_are_written_side_by_side_stop_together(source, output, tmp_path, monkeypatch, culprit):
+    before, running = snapshot(tmp_path), threading.active_count()
+    fail = Mock(side_effect=OSError(errno.EIO, "failed") if culprit == "the disk" else KeyboardInterrupt)
+    if culprit == "the disk":
+        monkeypatch.setattr(os, "fsync", fail)
+    options = {"max_shard_size": "20KB", "workers": 4, "progress": fail if culprit == "the user" else None}
+    with pytest.raises(OutputError if culprit == "the disk" else KeyboardInterrupt):
+        export(source, output, overwrite=True, **options)
+    assert threading.active_count() <= running
+    assert snapshot(tmp_path) == before
+
+
+def test_an_output_that_is_a_dangling_link(source, tmp_path):
+    (tmp_path / "out").symlink_to(tmp_path / "scratch/model")
+    with pytest.raises(OutputError, match="scratch/model, which does not exist"):
+        consolidate(source, tmp_path / "out/final")
 
 
 def test_a_file_system_that_refuses_direct_writes(source, tmp_path, monkeypatch):
@@ -238,7 +278,7 @@ SHARDED = ("--max-shard-size", "10KB")
 
 
 def test_the_same_command_resumes_after_a_kill(source, output, tmp_path):
-    signalled("ckpt", "export", source, output, *SHARDED, "--overwrite", at="os:fsync", call=4)
+    signalled("ckpt", "export", source, output, *SHARDED, "--overwrite", "--workers=1", at="os:fsync", call=4)
     done = []
     result = export(source, output, max_shard_size="10KB", overwrite=True, progress=lambda *counts: done.append(counts))
     assert "which had finished 3 of the" in " ".join(result.notes)

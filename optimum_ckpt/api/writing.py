@@ -48,7 +48,7 @@ def require_apart(rendering: Rendering, source: Path, checkpoint: Checkpoint) ->
 
 def _executor(options: Options, is_remote: bool) -> Executor:
     if not options.uses_ray:
-        return Threads(options.workers or default_workers(is_remote=is_remote))
+        return Threads(options.workers or default_workers(is_remote=is_remote), is_local=not is_remote)
     from ..execution.ray_executor import RayExecutor
 
     return RayExecutor(options.ray_address, options.workers)

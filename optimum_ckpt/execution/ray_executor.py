@@ -11,7 +11,8 @@ from ..core.errors import CheckpointError, OptionError, OutputError
 from ..core.files import File, files_of
 from ..core.remote import forget_listings
 from .staging.base import LOCK_NAME, Receipt, Staging
-from .tasks import Advance, Task
+from .tasks import Task
+from .threads import Advance
 
 THREADS_PER_TASK = 2
 

@@ -2,16 +2,16 @@
 
 import hashlib
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 import numpy as np
 
 from ..core.tensors import LazyTensor
 from .staging.base import Receipt, Staging
-
-Advance = Callable[[int], None]  # receives the bytes done since its last call
+from .threads import Advance, side_by_side
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,12 @@ class Executor(Protocol):
 @dataclass(frozen=True)
 class Threads:
     workers: int
+    is_local: bool
 
     def run(self, tasks: Sequence[Task], staging: Staging, advance: Advance) -> list[Receipt]:
-        return [task.run(staging, self.workers, advance) for task in tasks]
+        # One core hashes a file, more slowly than a disk takes it. So hashed shards are written side by side.
+        shards = sum(task.is_hashed and task.fingerprint is not None for task in tasks)
+        lanes = min(shards, -(-self.workers // 2))
+        if lanes < 2 or not self.is_local:
+            return [task.run(staging, self.workers, advance) for task in tasks]
+        return side_by_side([partial(task.run, staging, -(-self.workers // lanes)) for task in tasks], lanes, advance)

@@ -2,10 +2,12 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from queue import SimpleQueue
+from threading import Event
 from typing import TypeVar
 
 import numpy as np
@@ -14,6 +16,7 @@ from ..core.pooled import cache_sharing
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+Advance = Callable[[int], None]  # receives the bytes done since its last call
 
 MOST_DEFAULT_WORKERS = 8  # more would add memory, and wait for the GIL or the disk
 REMOTE_WORKERS = 4  # each holds two parts; with more, quantizing would pass 300 MB
@@ -55,6 +58,31 @@ def mapped(function: Callable[[Item], Result], items: Iterable[Item], workers: i
     try:
         yield results()
     finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def side_by_side(jobs: Sequence[Callable[[Advance], Result]], lanes: int, advance: Advance) -> list[Result]:
+    """Runs `lanes` jobs at a time. Their progress reaches `advance` on this thread, and an error stops them all."""
+    news: SimpleQueue[int | Future[Result]] = SimpleQueue()
+    stopped = Event()
+
+    def report(nbytes: int) -> None:
+        if stopped.is_set():
+            raise CancelledError
+        news.put(nbytes)
+
+    pool = ThreadPoolExecutor(lanes, "optimum-ckpt-lane")
+    try:
+        futures = [pool.submit(job, report) for job in jobs]
+        for future in futures:
+            future.add_done_callback(news.put)
+        for _ in futures:
+            while isinstance(item := news.get(), int):
+                advance(item)
+            item.result()
+        return [future.result() for future in futures]
+    finally:
+        stopped.set()
         pool.shutdown(cancel_futures=True)
 
 
