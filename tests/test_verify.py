@@ -6,6 +6,7 @@ import transformers
 from safetensors.torch import save_file
 
 from optimum_ckpt import consolidate, export, quantize, verify
+from optimum_ckpt.transforms.architectures import FAMILIES
 
 from .support.models import save_tiny, tiny_model
 from .support.outputs import cli, edit_json, tensors_in, truncate
@@ -81,6 +82,52 @@ def test_the_class_check_finds_what_no_table_knows(tmp_path, change, message):
     save_tiny(tmp_path, "opt")
     rewrite(tmp_path, change)
     assert message in " ".join(verify(tmp_path).problems)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_common_families_need_no_loader_and_the_loader_agrees(tmp_path, monkeypatch, family):
+    save_tiny(tmp_path, family)
+    assert statuses(verify(tmp_path, with_transformers=True))["model class"] == "passed"
+    monkeypatch.setattr("optimum_ckpt.api.verify.transformers_problems", lambda model: ["It was asked."])
+    assert verify(tmp_path, with_transformers=True).problems == ["It was asked."]
+    assert statuses(verify(tmp_path))["model class"] == "passed"
+
+
+@pytest.mark.parametrize(
+    ("family", "edit"),
+    [
+        ("llama", {"hidden_act": "swiglu"}),
+        ("llama", {"pad_token_id": 96}),
+        ("llama", {"rope_scaling": {"type": "ntk", "factor": 2.0}}),
+        ("llama", {"rope_scaling": {"rope_type": "llama3", "factor": 8.0}}),
+        ("llama", {"rms_norm_eps": "1e-5"}),
+        ("llama", {"rms_norm_eps": 1}),
+        ("llama", {"use_cache": "false"}),
+        ("llama", {"max_position_embeddings": None}),
+        ("llama", {"dtype": "bf16"}),
+        ("llama", {"architectures": ["LlamaForSequenceClassification"]}),
+        ("qwen3", {"layer_types": ["full_attention"]}),
+        ("gpt2", {"n_head": 5}),
+        ("gpt2", {"add_cross_attention": True}),
+    ],
+    ids=str,
+)
+def test_an_edited_config_goes_to_the_loader(tmp_path, family, edit):
+    save_tiny(tmp_path, family)
+    edit_json(tmp_path / "config.json", **edit)
+    assert verify(tmp_path).checks == verify(tmp_path, with_transformers=True).checks
+
+
+def test_a_tensor_that_the_family_lacks_is_named_by_the_loader(tmp_path):
+    save_tiny(tmp_path)
+    rewrite(tmp_path, lambda state: state.update(extra=torch.zeros(1)))
+    assert verify(tmp_path).problems == ["Not in the class: extra."]
+
+
+def test_infinity_is_found_also_where_the_source_has_it(tmp_path):
+    save_tiny(tmp_path)
+    rewrite(tmp_path, lambda state: state[WEIGHT][0, 0].fill_(float("inf")))
+    assert verify(tmp_path, tmp_path).problems == [f"NaN or infinity in {WEIGHT}."]
 
 
 def test_custom_code_is_never_run(tmp_path):

@@ -16,7 +16,8 @@ from ..quantization.dequantize import dequantized
 from ..quantization.gguf import from_gguf
 from ..transforms.ties import head_and_embedding
 from ..verification import integrity
-from ..verification.distance import LayerError, compare
+from ..verification.distance import Comparison, LayerError, compare
+from ..verification.families import is_ordinary
 from ..verification.reading import Reader
 from .guard import guarded
 from .merging import contents_of
@@ -28,6 +29,7 @@ from .options import Options, Place
 @dataclass(frozen=True, kw_only=True)
 class VerifyOptions(Options):
     tolerance: Any = None
+    with_transformers: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -112,25 +114,33 @@ def _check_contents(
         result.record("finite values", integrity.non_finite_problems(stored, reader))
         result.skip("model class", str(error))
         return
-    result.record(
-        "finite values", integrity.non_finite_problems({**model.tensors, **_adapter_tensors(checkpoint)}, reader)
-    )
+    comparison = _compare(checkpoint, model, result.against, options, reader) if result.against else None
+    values = {**model.tensors, **_adapter_tensors(checkpoint)}
+    unseen = {name: tensor for name, tensor in values.items() if not (comparison and name in comparison.finite)}
+    result.record("finite values", integrity.non_finite_problems(unseen, reader))
+    _check_class(result, checkpoint, model, options)
+    if comparison:
+        result.layers = comparison.layers
+        result.record("against the source", comparison.problems)
+
+
+def _check_class(result: Verification, checkpoint: Checkpoint, model: Model, options: VerifyOptions) -> None:
     if checkpoint.adapters or not model.is_transformers:
         result.skip("model class", "It is an adapter." if checkpoint.adapters else "There is no transformers config.")
+    elif not options.with_transformers and is_ordinary(model):
+        result.checks.append(Check("model class", "passed", ["By our table; --with-transformers asks its loader."]))
     elif (problems := transformers_problems(model)) is None:
         result.skip("model class", "The installed transformers has no class for it, and its own code is never run.")
     else:
         result.record("model class", problems)
 
-    if result.against:
-        source = _read_gguf(result.against) or open_checkpoint(result.against, options)
-        if checkpoint.adapters:
-            tensors, reference = _adapter_tensors(checkpoint), _adapter_tensors(source)
-        else:
-            other = _dense(contents_of(source, options, merge_by_default=True).model)
-            tensors, reference = _with_head(model, other), _with_head(other, model)
-        result.layers, problems = compare(tensors, reference, options.tolerance, reader)
-        result.record("against the source", problems)
+
+def _compare(checkpoint: Checkpoint, model: Model, against: Path, options: VerifyOptions, reader: Reader) -> Comparison:
+    source = _read_gguf(against) or open_checkpoint(against, options)
+    if checkpoint.adapters:
+        return compare(_adapter_tensors(checkpoint), _adapter_tensors(source), options.tolerance, reader)
+    other = _dense(contents_of(source, options, merge_by_default=True).model)
+    return compare(_with_head(model, other), _with_head(other, model), options.tolerance, reader)
 
 
 def _read_gguf(path: Path) -> Checkpoint | None:

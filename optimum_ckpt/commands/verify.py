@@ -34,6 +34,11 @@ class VerifyCommand(Command):
             metavar="ERROR",
             help="the relative error allowed per tensor; default: what rounding or the scheme explains",
         )
+        parser.add_argument(
+            "--with-transformers",
+            action="store_true",
+            help="ask transformers' loader about the common families too; it takes seconds",
+        )
         add_workers_option(parser)
         add_reading_options(parser)
         add_lora_options(parser, merges=None)

@@ -64,7 +64,7 @@ def _check_vocabulary(model: Model) -> None:
 
 def _check_family(model: Model, family: Family) -> Model:
     absent, others = [], dict.fromkeys(model.tensors)
-    for name, shape in _expected(model, family):
+    for name, shape in expected_shapes(model, family):
         if name not in model.tensors:
             absent.append(name)
         elif model.tensors[name].shape != shape:
@@ -83,7 +83,7 @@ def _check_family(model: Model, family: Family) -> Model:
     return model
 
 
-def _expected(model: Model, family: Family) -> Shapes:
+def expected_shapes(model: Model, family: Family) -> Shapes:
     has_prefix = family.head in model.tensors or any(name.startswith(family.prefix) for name in model.tensors)
     prefix = family.prefix if has_prefix else ""
     outer = list(family.outer(model))

@@ -51,10 +51,14 @@ class LayerError:
     max_abs_error: float | None
 
 
-def compare(
-    tensors: Tensors, reference: Tensors, tolerance: float | None, reader: Reader
-) -> tuple[list[LayerError], list[str]]:
-    """The error of each layer, and the problems."""
+@dataclass(frozen=True)
+class Comparison:
+    layers: list[LayerError]
+    problems: list[str]
+    finite: set[str]  # the tensors that were seen on the way to hold no NaN or infinity
+
+
+def compare(tensors: Tensors, reference: Tensors, tolerance: float | None, reader: Reader) -> Comparison:
     common = {name: t for name, t in tensors.items() if name in reference and t.shape == reference[name].shape}
     distances = _distances(common, reference, reader)
     if tolerance is None:
@@ -80,7 +84,8 @@ def compare(
         f"Further from the source than {allowed}": [f"{name} ({distances[name].relative:.2g})" for name in too_far],
     }
     errors = [LayerError(layer, _number(total.relative), _number(total.worst)) for layer, total in totals.items()]
-    return errors, [f"{kind}: {some(names)}." for kind, names in found.items() if names]
+    finite = {name for name, each in distances.items() if math.isfinite(each.squared_error + each.squared_norm)}
+    return Comparison(errors, [f"{kind}: {some(names)}." for kind, names in found.items() if names], finite)
 
 
 def _distances(tensors: Tensors, reference: Tensors, reader: Reader) -> dict[str, Distance]:
