@@ -16,10 +16,11 @@ from optimum_ckpt import DamagedCheckpointError, OptionError
 from optimum_ckpt.core import boxes, computed, strided, tensors, transposed
 from optimum_ckpt.core.compare import identical
 from optimum_ckpt.core.computed import Computed, Reduction
+from optimum_ckpt.core.content import join_bytes
 from optimum_ckpt.core.dtypes import BY_NAME, INT64
 from optimum_ckpt.core.files import Storage
 from optimum_ckpt.core.numeric import cast
-from optimum_ckpt.core.tensors import LazyTensor, concat, join_bytes, tile
+from optimum_ckpt.core.tensors import LazyTensor, concat, tile
 from optimum_ckpt.execution.threads import mapped
 
 from .support.lazy import lazy, to_torch

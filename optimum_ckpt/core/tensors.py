@@ -35,7 +35,8 @@ class LazyTensor(ABC):
     @property
     def children(self) -> Sequence["LazyTensor"]:
         """The tensors that this one reads."""
-        return [value for value in vars(self).values() if isinstance(value, LazyTensor)]
+        values = [getattr(self, name) for name in self.__dataclass_fields__]  # `vars` would give each tensor a dict
+        return [value for value in values if isinstance(value, LazyTensor)]
 
     @property
     def remote_file(self) -> object | None:
@@ -149,19 +150,6 @@ class Reshaped(View):
 
 
 @dataclass(frozen=True)
-class Bytes(View):
-    def read_into(self, box: Box, out: np.ndarray) -> None:
-        carrier = self.source.dtype.carrier
-        first, skipped = divmod(box[0].start, carrier.itemsize)
-        if not skipped and out.size % carrier.itemsize == 0 and (values := out.view(carrier)).flags.aligned:
-            self.source.read_flat_into(first, values)
-        else:
-            values = np.empty(-(-(skipped + out.size) // carrier.itemsize), carrier)
-            self.source.read_flat_into(first, values)
-            out[...] = values.view(np.uint8)[skipped : skipped + out.size]
-
-
-@dataclass(frozen=True)
 class Tiled(LazyTensor):
     """Tensors laid side by side. Build it with `tile` or `concat`, which check that they fit."""
 
@@ -176,14 +164,7 @@ class Tiled(LazyTensor):
         return np.array([_edges_of(box) for box, _ in self.tiles]).T.copy()
 
     def read_into(self, box: Box, out: np.ndarray) -> None:
-        requests = []
-        for tensor, part, place in self._overlaps(box):
-            if tensor.remote_file is None:
-                tensor.read_into(part, out[boxes.index(place)])
-            else:
-                requests.append((tensor, part, out[boxes.index(place)]))
-        if requests:
-            for_each(lambda read: read[0].read_into(*read[1:]), requests, near=requests[0][0].remote_file)
+        read_each((tensor, part, out[boxes.index(place)]) for tensor, part, place in self._overlaps(box))
 
     def window(self, box: Box) -> LazyTensor:
         if not boxes.volume(box):
@@ -200,6 +181,18 @@ class Tiled(LazyTensor):
             place, tensor = self.tiles[number]
             overlap = boxes.intersect(box, place)
             yield tensor, boxes.relative(overlap, place), boxes.relative(overlap, box)
+
+
+def read_each(reads: Iterable[tuple[LazyTensor, Box, np.ndarray]]) -> None:
+    """Reads each tensor's box into its array."""
+    requests = []
+    for tensor, box, out in reads:
+        if tensor.remote_file is None:
+            tensor.read_into(box, out)
+        else:
+            requests.append((tensor, box, out))
+    if requests:
+        for_each(lambda read: read[0].read_into(*read[1:]), requests, near=requests[0][0].remote_file)
 
 
 def _edges_of(box: Box) -> list[int]:
@@ -224,11 +217,6 @@ def concat(tensors: Sequence[LazyTensor], axis: int = 0) -> LazyTensor:
         raise ValueError(f"pieces of different shapes cannot be joined on axis {axis}")
     shape = boxes.shape_of(boxes.along(outline, axis, range(stops[-1])))
     return _joined(shape, list(zip(places, tensors, strict=True)))
-
-
-def join_bytes(parts: Iterable[LazyTensor]) -> LazyTensor:
-    """The bytes of `parts`, end to end: the content of a file."""
-    return concat([Bytes(UINT8, (part.nbytes,), part) for part in parts])
 
 
 def _joined(shape: Shape, tiles: Sequence[tuple[Box, LazyTensor]]) -> LazyTensor:

@@ -15,10 +15,11 @@ import numpy as np
 from gguf import GGMLQuantizationType, GGUFValue, GGUFValueType
 
 from ..core.boxes import Shape
+from ..core.content import join_bytes
 from ..core.dtypes import BFLOAT16, FLOAT16, FLOAT32, UINT8
 from ..core.errors import DamagedCheckpointError, UnsupportedCheckpointError, parsing
 from ..core.files import MAX_DIMENSIONS, File, Storage
-from ..core.tensors import Constant, LazyTensor, join_bytes
+from ..core.tensors import Constant, LazyTensor
 
 MAX_HEADER_BYTES = 100_000_000
 MAX_ENTRIES = 1 << 16

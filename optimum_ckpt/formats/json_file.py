@@ -1,6 +1,8 @@
 """JSON files: configs, indexes and trainers' metadata."""
 
+import io
 import json
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -32,4 +34,6 @@ def parse_json(data: bytes) -> Any:
 
 
 def json_bytes(content: Any) -> bytes:
-    return (json.dumps(content, indent=2) + "\n").encode()
+    data = io.BytesIO()  # `dumps` would first list every token, which for a large index is tens of megabytes
+    data.writelines(map(str.encode, chain(json.JSONEncoder(indent=2).iterencode(content), "\n")))
+    return data.getvalue()

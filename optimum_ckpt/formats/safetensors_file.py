@@ -7,11 +7,12 @@ import json
 import math
 import struct
 
+from ..core.content import join_bytes
 from ..core.dtypes import DTYPES
 from ..core.errors import DamagedCheckpointError, UnsupportedCheckpointError, parsing
 from ..core.files import File, Storage
 from ..core.model import Tensors
-from ..core.tensors import Constant, LazyTensor, join_bytes
+from ..core.tensors import Constant, LazyTensor
 
 MAX_HEADER_BYTES = 100_000_000  # the library's own limit
 LENGTH = struct.Struct("<Q")

@@ -14,10 +14,11 @@ import numpy as np
 
 from ..core.boxes import Box
 from ..core.computed import Reduction
+from ..core.content import join_bytes
 from ..core.dtypes import UINT32
 from ..core.errors import DamagedCheckpointError, UnsupportedCheckpointError
 from ..core.files import File, Storage
-from ..core.tensors import Constant, LazyTensor, join_bytes
+from ..core.tensors import Constant, LazyTensor
 
 LOCAL_MAGIC, CENTRAL_MAGIC = b"PK\x03\x04", b"PK\x01\x02"
 END_MAGIC, END64_MAGIC, LOCATOR_MAGIC = b"PK\x05\x06", b"PK\x06\x06", b"PK\x06\x07"

@@ -3,10 +3,12 @@
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
+from ..core.boxes import Shape
 from ..core.dtypes import FLOAT32, INT64
 from ..core.errors import OptionError, UnsupportedCheckpointError, some
 from ..core.model import Model
@@ -50,8 +52,7 @@ class Scheme:
         codes, scales = Rounding(name, self.encoding, *tile).apply(weight)
         if not self.is_packed:
             return {name: codes, f"{name}_scale": scales}
-        shape = Constant(INT64, (2,), np.array(weight.shape, INT64.carrier).tobytes())
-        return {f"{name}_packed": codes, f"{name}_scale": scales, f"{name}_shape": shape}
+        return {f"{name}_packed": codes, f"{name}_scale": scales, f"{name}_shape": _recorded(weight.shape)}
 
     def config_group(self, target: str, size: int) -> dict[str, Any]:
         def arguments(strategy: str, dynamic: bool) -> dict[str, Any]:
@@ -73,6 +74,11 @@ class Scheme:
             "input_activations": inputs and arguments(inputs, dynamic=True),
             "output_activations": None,
         }
+
+
+@lru_cache  # thousands of experts have the same
+def _recorded(shape: Shape) -> LazyTensor:
+    return Constant(INT64, (2,), np.array(shape, INT64.carrier).tobytes())
 
 
 FP8_DYNAMIC = Scheme("FP8_DYNAMIC", "float-quantized", FP8, "channel")
