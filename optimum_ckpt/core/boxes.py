@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 from itertools import product
 from types import EllipsisType
 
@@ -10,6 +11,7 @@ Shape = tuple[int, ...]
 Box = tuple[range, ...]
 
 
+@lru_cache(maxsize=256)
 def whole(shape: Shape) -> Box:
     return tuple(map(range, shape))
 

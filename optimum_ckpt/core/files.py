@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from stat import S_ISREG
 
@@ -122,18 +123,23 @@ class Storage:
             raise ValueError(f"a tensor has more than {MAX_DIMENSIONS} dimensions")
         if not all(type(number) is int and 0 <= number < 1 << 56 for number in (offset, *shape, *(strides or ()))):
             raise ValueError("a tensor's offset, shape or stride is not a natural number")
-        if math.prod(filter(None, shape)) >= 1 << 56:  # even if it is empty, its strides must fit in 64 bits
-            raise ValueError("a tensor's shape is too large")
-        strides = boxes.row_major_strides(shape) if strides is None else strides
-        tensor = Stored(dtype, shape, self, offset, strides)
+        shape, strides, size, span = _layout(shape, strides)
         available = self.nbytes // dtype.itemsize
-        end = offset + boxes.flat_span(boxes.whole(shape), strides).stop
-        if (tensor.size and end > available) or tensor.size > available + MAX_BROADCAST:
+        if (size and offset + span > available) or size > available + MAX_BROADCAST:
             raise ValueError(f"a tensor of shape {list(shape)} reaches beyond its {self.nbytes:,} stored bytes")
-        return tensor
+        return Stored(dtype, shape, self, offset, strides)
 
     def as_bytes(self) -> "Stored":
         return self.tensor(UINT8, (self.nbytes,))
+
+
+@lru_cache(maxsize=256)  # layers and experts repeat the same few, and then share these tuples
+def _layout(shape: Shape, strides: Shape | None) -> tuple[Shape, Shape, int, int]:
+    """The shape and strides, the number of elements, and how many they span."""
+    if math.prod(filter(None, shape)) >= 1 << 56:  # even if it is empty, its strides must fit in 64 bits
+        raise ValueError("a tensor's shape is too large")
+    strides = boxes.row_major_strides(shape) if strides is None else strides
+    return shape, strides, math.prod(shape), boxes.flat_span(boxes.whole(shape), strides).stop
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,8 +25,7 @@ TERNARY_LIMIT = 0.15  # from the source's own ternary form; the two recipes disa
 LAYER = re.compile(r".*?\.\d+(?=\.)")
 
 
-@dataclass(frozen=True)
-class Distance:
+class Distance(NamedTuple):
     squared_error: float = 0
     squared_norm: float = 0
     unexplained: float = 0  # elements that neither equal the reference nor are its rounding to 16 bits
@@ -36,7 +36,7 @@ class Distance:
     @staticmethod
     def over(parts: Iterable["Distance"]) -> "Distance":
         rules = sum, sum, sum, max, max, min
-        columns = zip(*(vars(part).values() for part in (Distance(), *parts)), strict=True)
+        columns = zip(Distance(), *parts, strict=True)
         return Distance(*(rule(column) for rule, column in zip(rules, columns, strict=True)))  # type: ignore[operator]
 
     @property
