@@ -7,6 +7,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models
 
+import optimum_ckpt
 from tests.support.neuron import save_neuron
 
 LLAMA = {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 32000, "tie_word_embeddings": False}
@@ -14,6 +15,7 @@ SHAPES: dict[str, dict[str, Any]] = {
     "tiny": LLAMA | {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "vocab_size": 256},
     "50m": LLAMA | {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 4},
     "1b": LLAMA | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 17},  # 2.3 GB
+    "2b": LLAMA | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 33},  # 8.6 GB in float32
     "4b": LLAMA | {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 18},  # 8.4 GB
     "embedding": LLAMA
     | {
@@ -32,6 +34,13 @@ SHAPES: dict[str, dict[str, Any]] = {
         "num_experts": 128,
         "moe_intermediate_size": 192,
     },
+}
+# As many tensors as DeepSeek-V3, but small ones.
+SHAPES["experts"] = SHAPES["moe"] | {
+    "hidden_size": 128,
+    "num_hidden_layers": 60,
+    "num_experts": 256,
+    "moe_intermediate_size": 128,
 }
 
 
@@ -56,6 +65,11 @@ def huggingface(folder: Path, shape: str, dtype: str = "bfloat16") -> None:
     random_model(shape, getattr(torch, dtype)).save_pretrained(folder, max_shard_size="5GB")
     tokenizer = Tokenizer(models.WordLevel({"[UNK]": 0}, "[UNK]"))
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+
+
+def quantized(folder: Path, shape: str, scheme: str) -> None:
+    huggingface(folder / "source", shape)
+    optimum_ckpt.export(folder / "source", folder / "release", scheme=scheme)
 
 
 def transposed(folder: Path, shape: str) -> None:

@@ -12,8 +12,8 @@ from tests.support.dtensor import run_ranks, save_rank
 from .inputs import random_model
 
 
-def zero3(folder: Path, shape: str, ranks: int) -> None:
-    """checkpoint/ in ZeRO-3's layout, with Adam's moments, and weights/ with as many bytes as its masters, for cp.
+def zero3(folder: Path, shape: str, ranks: int, with_moments: bool) -> None:
+    """checkpoint/ in ZeRO-3's layout, and weights/ with as many bytes as its masters, for cp.
 
     DeepSpeed itself would hold every rank's gradients and moments in memory at once. Its zero_to_fp32 reads the result.
     """
@@ -40,7 +40,8 @@ def zero3(folder: Path, shape: str, ranks: int) -> None:
     }
     for rank in range(ranks):
         masters = [torch.cat([_piece(each, rank, ranks) for each in group.values()]) for group in groups]
-        moments = {n: {"exp_avg": each / 10, "exp_avg_sq": each.square()} for n, each in enumerate(masters)}
+        kept = enumerate(masters if with_moments else [])
+        moments = {n: {"exp_avg": each / 10, "exp_avg_sq": each.square()} for n, each in kept}
         optimizer = {"zero_stage": 3, "partition_count": ranks, "optimizer_state_dict": {"state": moments}}
         torch.save(described, tag / f"zero_pp_rank_{rank}_mp_rank_00_model_states.pt")
         torch.save(

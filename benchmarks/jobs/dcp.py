@@ -23,5 +23,7 @@ JOBS = [
         within_cp=1.25,
         copy=COPY_WEIGHTS,
     ),
+    Job("dcp, 8 ranks, 8.4 GB", saved("fsdp", "4b"), COMMAND, ACCELERATE, must_be=2, within_cp=1.25),
     Job("dcp safetensors, 8 ranks, 2.3 GB", saved("dcp_safetensors"), COMMAND, TORCH, must_be=3, within_cp=1.25),
+    Job("dcp safetensors, 8 ranks, 8.4 GB", saved("dcp_safetensors", "4b"), COMMAND, TORCH, must_be=2, within_cp=1.25),
 ]

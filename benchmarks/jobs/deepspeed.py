@@ -1,5 +1,7 @@
 """Formats with one file for each rank."""
 
+from dataclasses import replace
+
 from ..harness import Input, Job, Peer
 
 ZERO_TO_FP32 = Peer(
@@ -8,17 +10,16 @@ ZERO_TO_FP32 = Peer(
     "-m deepspeed.utils.zero_to_fp32 {input}/checkpoint {output} --safe_serialization",
 )
 
+
+def zero3(size: str, shape: str, must_be: float, *, with_moments: bool) -> Job:
+    source = Input("benchmarks.rank_inputs:zero3", (shape, 8, with_moments))
+    command, copy = "ckpt consolidate {input}/checkpoint {output}", "cp -r {input}/weights {output}"
+    return Job(f"deepspeed ZeRO-3, 8 ranks, {size}", source, command, ZERO_TO_FP32, must_be, 1.25, copy)
+
+
 JOBS = [
-    Job(
-        "deepspeed ZeRO-3, 8 ranks, 4.7 GB of 14 GB",
-        Input("benchmarks.rank_inputs:zero3", ("1b", 8)),
-        "ckpt consolidate {input}/checkpoint {output}",
-        ZERO_TO_FP32,
-        must_be=3,
-        headline="ZeRO-3 (float32)",
-        within_cp=1.25,
-        copy="cp -r {input}/weights {output}",
-    ),
+    replace(zero3("4.7 GB of 14 GB", "1b", 3, with_moments=True), headline="ZeRO-3 (float32)"),
+    zero3("8.6 GB", "2b", 2, with_moments=False),
     Job(
         "dtensor (verl), 16 ranks, 2.3 GB",
         Input("benchmarks.rank_inputs:verl", ("1b", 16)),

@@ -21,6 +21,7 @@ def peer(kind: str) -> Peer:
 # The converter has no q4_0, and does not round latent weights as BitNet does, so its ternary files are not comparable.
 JOBS = [
     replace(job("q8_0"), peer=peer("q8_0"), must_be=6, headline="GGUF Q8_0"),
+    replace(job("q8_0"), name="gguf q8_0, 8.4 GB", input=Input(MODEL.function, ("4b",)), peer=peer("q8_0"), must_be=2),
     replace(job("f16"), peer=peer("f16")),
     *map(job, ("bf16", "f32", "q4_0", "tq1_0", "tq2_0")),
     replace(job("q8_0"), name="gguf q8_0, 152,000 tokens, 2.3 GB", input=LARGE_VOCABULARY),

@@ -14,5 +14,6 @@ def job(name: str, shape: str, rank: int, dora: bool) -> Job:
 
 JOBS = [
     replace(job("lora merge, rank 16, 2.3 GB", "1b", 16, dora=False), headline="LoRA merge"),
+    replace(job("lora merge, rank 16, 8.4 GB", "4b", 16, dora=False), must_be=2),
     job("lora merge, DoRA rank 128, 2.3 GB", "1b", 128, dora=True),
 ]

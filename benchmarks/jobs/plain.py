@@ -12,4 +12,5 @@ JOBS = [
         "plain, float32 to bfloat16, 4.7 GB", Input(MODEL, ("1b", "float32")), f"{COMMAND} --dtype bf16", within_cp=1.25
     ),
     Job("plain, transposed storage, 2.3 GB", Input("benchmarks.inputs:transposed", ("1b",)), COMMAND),
+    Job("plain, transposed storage, 8.4 GB", Input("benchmarks.inputs:transposed", ("4b",)), COMMAND),
 ]
