@@ -10,9 +10,8 @@ from importlib.metadata import distributions
 import pytest
 
 import optimum_ckpt
-from optimum_ckpt.api.rendering import GGUF_SCHEMES
 from optimum_ckpt.commands import arguments, terminal
-from optimum_ckpt.quantization import SCHEMES
+from optimum_ckpt.quantization import GGUF_SCHEMES, SCHEMES
 
 from .support.models import load, save_tiny
 from .support.outputs import CLI, assert_same_tensors, cli, tensors_in
@@ -56,6 +55,20 @@ def test_an_error_is_one_line_unless_a_traceback_is_asked_for(tmp_path, flags):
     assert run.stderr.endswith(f"{tmp_path / 'absent'} does not exist.\n")
 
 
+@pytest.mark.parametrize(
+    ("words", "advice"),
+    [
+        ("consolidate a b --max_shard_size=1GB", "Did you mean --max-shard-size?"),
+        ("consolidate a b --scheme fp8", "`optimum-cli ckpt quantize` does"),
+        ("verify a b", "like this: optimum-cli ckpt verify model"),
+    ],
+)
+def test_an_unknown_argument_is_one_line_of_advice(words, advice):
+    run = cli("ckpt", *words.split())
+    assert (run.returncode, run.stderr.count("\n")) == (2, 1)
+    assert advice in run.stderr
+
+
 @pytest.mark.skipif(HAS_OPTIMUM_NEURON, reason="its own commands import torch")
 def test_converting_imports_no_torch_and_help_no_numpy(case, tmp_path):
     def imported(*words):
@@ -68,6 +81,7 @@ def test_converting_imports_no_torch_and_help_no_numpy(case, tmp_path):
     assert not {"torch", "transformers", "numba"} & imported("neuron", "consolidate", checkpoint, "a")
     for words in (["quantize", checkpoint, "--scheme", "bitnet"], ["export", checkpoint], ["inspect", checkpoint]):
         assert not {"torch", "transformers"} & imported("ckpt", *words)
+    assert not {"torch", "transformers"} & imported("ckpt", "verify", "a", "--against", checkpoint)
 
 
 @pytest.mark.skipif(HAS_OPTIMUM_NEURON, reason="the same help, after seconds of its imports")

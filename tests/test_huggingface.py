@@ -290,6 +290,20 @@ def test_wrong_folders(tmp_path):
         consolidate(tmp_path)
 
 
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors.index.json"])
+def test_a_config_or_an_index_stands_for_its_folder(tmp_path, name):
+    tiny_model().save_pretrained(tmp_path / "source", max_shard_size="20KB")
+    result = consolidate(tmp_path / "source" / name, tmp_path / "out")
+    assert_same_tensors(load(result).state_dict(), tensors_in(tmp_path / "source"))
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.BIN"])
+def test_a_weights_file_as_output(tmp_path, name):
+    save_tiny(tmp_path / "source")
+    with pytest.raises(OptionError, match="OUTPUT must be a folder"):
+        consolidate(tmp_path / "source", tmp_path / "out" / name)
+
+
 def test_a_training_state_under_the_usual_name(tmp_path):
     model = tiny_model()
     save_state(tmp_path / "source", {"state_dict": model.state_dict(), "epoch": 3}, model.config)

@@ -1,6 +1,7 @@
 """Against a real local Ray cluster of two nodes."""
 
 import os
+import re
 import signal
 import subprocess
 import threading
@@ -11,6 +12,7 @@ import pytest
 
 from optimum_ckpt import consolidate, export
 
+from .support.manual import blocks, commands, needs_manual
 from .support.models import save_tiny
 from .support.outputs import CLI, cli, snapshot
 from .support.ray_cluster import loopback_ray, two_nodes
@@ -39,6 +41,20 @@ def cluster(s3):
 
 def on(cluster, *words):
     return cli("ckpt", *words, *cluster[0], env=cluster[1])
+
+
+@needs_manual
+def test_the_manuals_commands(cluster, s3, tmp_path):
+    save_tiny(tmp_path)
+    s3.client.create_bucket(Bucket="models")
+    for run in ("llama-70b", "llama-405b"):
+        s3.upload(tmp_path, f"{run}/checkpoint-900")
+    ((_, text),), (*_, address) = blocks("large-runs.md"), cluster[0]
+    for words in commands(re.sub(r"(?<=--ray-address )\S+", address, text)):
+        run = cli(*words, env=cluster[1])
+        assert run.returncode == 0, run.stderr
+    written = {entry["Key"] for entry in s3.client.list_objects_v2(Bucket="models")["Contents"]}
+    assert {"llama-70b/manifest.json", "llama-405b/model.safetensors"} <= written
 
 
 def test_the_bytes_equal_those_of_a_local_run(cluster, case, tmp_path):

@@ -95,7 +95,9 @@ class Options:
         if self.dtype is None:
             return None
         if (name := str(self.dtype).lower().removeprefix("torch.")) not in DTYPE_SPELLINGS:
-            raise OptionError(f"--dtype must be float32, bfloat16 or float16, not {self.dtype!r}.")
+            raise OptionError(
+                f"--dtype must be float32, bfloat16 or float16, not {self.dtype!r}. Fewer bits are a --scheme."
+            )
         return DTYPE_SPELLINGS[name]
 
     @property

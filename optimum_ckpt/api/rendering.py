@@ -16,6 +16,7 @@ from .merging import Contents
 from .options import Options
 
 GGUF_FLOATS = {BFLOAT16: "bf16", FLOAT16: "f16"}
+WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
 UNSHARDED = 1 << 62
 
 
@@ -36,6 +37,8 @@ def scheme_for(contents: Contents, options: Options) -> str:
 def render(contents: Contents, output: Path, options: Options, scheme: str | None, dtype: DType | None) -> Rendering:
     if scheme is None and (options.ignore or options.group_size):
         raise OptionError("--ignore and --group-size need a --scheme.")
+    if output.suffix.lower() in WEIGHT_SUFFIXES and not output.is_dir():
+        raise OptionError(f"OUTPUT must be a folder, for the weights and their config, not a file like {output.name}.")
     is_named_gguf = is_gguf_name(output.name) and not output.is_dir()
     is_gguf = is_named_gguf or scheme in GGUF_SCHEMES
     format = options.format.lower() if options.format else "gguf" if is_gguf else "safetensors"

@@ -28,6 +28,8 @@ RAY_INNER_NAMES = ("checkpoint", "checkpoint.ckpt")  # where Ray Train's callbac
 
 
 def read_checkpoint(path: Path, hints: Hints) -> Checkpoint:
+    if path.suffix.lower() == ".json" and path.is_file():  # a config or an index stands for its folder
+        path = path.parent
     inner = [path / name for name in RAY_INNER_NAMES if path.is_dir() and (path / name).exists()]
     for place, known in ((path, hints), *((place, replace(hints, outer=(path, *hints.outer))) for place in inner)):
         for name, backend in BACKENDS.items():

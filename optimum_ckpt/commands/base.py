@@ -16,13 +16,28 @@ from optimum.commands.base import BaseOptimumCLICommand
 from ..core.errors import CheckpointError
 from .terminal import print_json, say
 
-INTERRUPTED = 130
+MISUSED, INTERRUPTED = 2, 130
 
 
 def _parse_intermixed(parser: ArgumentParser, *args: Any) -> Any:
     """Lets OUTPUT and key=value words follow options, which argparse does not offer for a subcommand."""
     del parser.parse_known_args
-    return parser.parse_known_intermixed_args(*args)
+    arguments, unknown = parser.parse_known_intermixed_args(*args)
+    if unknown:
+        say(f"error: {parser.prog} does not take {unknown[0]!r}. {_advice(parser, unknown[0])}", sys.stderr)
+        sys.exit(MISUSED)
+    return arguments, []
+
+
+def _advice(parser: ArgumentParser, word: str) -> str:
+    from difflib import get_close_matches
+
+    name = word.partition("=")[0].lower().replace("_", "-")
+    if name == "--scheme":
+        return "`optimum-cli ckpt quantize` does, and it consolidates too."
+    if nearest := get_close_matches(name, parser._option_string_actions, n=1, cutoff=0.7):
+        return f"Did you mean {nearest[0]}?"
+    return f"It is used like this: {(parser.epilog or '').splitlines()[2].strip()}"
 
 
 def _skip_last_collection() -> None:
