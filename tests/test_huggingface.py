@@ -96,9 +96,8 @@ def test_a_config_as_windows_saves_it(tmp_path, encoding, in_place):
     assert load(result).config.comment == "modèle"
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("in_place", [False, True])
-def test_side_files_as_windows_saves_them(tmp_path, encoding, in_place):
+def test_side_files_with_a_bom(tmp_path, in_place):
     model, tokenizer = tiny_model(), tiny_tokenizer()
     source = save_state(tmp_path / "source", model.state_dict(), model.config)
     tokenizer.chat_template = "é{{ messages[0].content }}"
@@ -107,7 +106,7 @@ def test_side_files_as_windows_saves_them(tmp_path, encoding, in_place):
     names = ("tokenizer.json", "tokenizer_config.json", "generation_config.json", "chat_template.jinja")
     clean = {name: (source / name).read_bytes() for name in names}
     for name, content in clean.items():
-        (source / name).write_bytes(content.decode().encode(encoding))
+        (source / name).write_bytes(content.decode().encode("utf-8-sig"))
     output = consolidate(source, None if in_place else tmp_path / "out").output
     assert {name: (output / name).read_bytes() for name in names} == clean
 

@@ -9,7 +9,7 @@ from ..backends.steps import STATE_NAME, Step, best_step, list_steps, step_numbe
 from ..core.errors import CheckpointNotFoundError, DamagedCheckpointError, OptionError, some
 from ..core.model import Checkpoint
 from ..formats.json_file import read_json
-from ..formats.weight_files import WEIGHT_FORMATS
+from ..formats.weight_files import weight_files_in
 from .opening import open_checkpoint
 from .options import Options
 
@@ -63,7 +63,7 @@ def choose_steps(path: Path, wanted: int | str, count: int, options: Options) ->
         raise DamagedCheckpointError(f"No step of {path} is complete. {notes[0]}")
     if len(opened) < count:
         raise OptionError(f"--average-last {count} needs more steps than the {len(opened)} complete ones up to there.")
-    if wanted == "latest" and any(weights.files_in(path, adapter=False) for weights in WEIGHT_FORMATS.values()):
+    if wanted == "latest" and weight_files_in(path):
         notes.append("The run folder also holds a model of its own; --step final exports that one.")
     return Choice(path, opened, notes)
 

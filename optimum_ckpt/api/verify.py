@@ -11,7 +11,7 @@ from ..core.model import Checkpoint, Model, Tensors
 from ..core.remote import is_remote
 from ..execution.threads import default_workers
 from ..formats.manifest import MANIFEST_NAME, is_release
-from ..formats.weight_files import CONFIG_NAME, WEIGHT_FORMATS, is_gguf_name
+from ..formats.weight_files import CONFIG_NAME, is_gguf_name, weight_files_in
 from ..quantization.dequantize import dequantized
 from ..quantization.gguf import from_gguf
 from ..transforms.ties import head_and_embedding
@@ -145,9 +145,8 @@ def _compare(checkpoint: Checkpoint, model: Model, against: Path, options: Verif
 
 def _read_gguf(path: Path) -> Checkpoint | None:
     """A .gguf file, or a folder whose only model is one."""
-    has_weights = any(weights.files_in(path, adapter=False) for weights in WEIGHT_FORMATS.values())
     files = [file for file in (path, *path.glob("*")) if is_gguf_name(file.name) and file.is_file()]
-    if not files or has_weights:
+    if not files or weight_files_in(path):
         return None
     if len(files) > 1:
         raise OptionError(f"{path} holds several GGUF files. Name one, such as {files[0].name}.")

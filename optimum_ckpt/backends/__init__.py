@@ -9,7 +9,7 @@ from ..core.model import Checkpoint
 from . import huggingface, neuron, single_file
 from .gpu import dcp, dcp_safetensors, deepspeed, dtensor, megatron
 from .hints import Hints
-from .steps import list_steps
+from .steps import RAY_INNER_NAME, list_steps
 
 # A backend returns None for a path that is not in its format. Shards come first: the plain weights that may lie
 # beside them are an earlier consolidation or a rounded copy.
@@ -24,7 +24,7 @@ BACKENDS: dict[str, Callable[[Path, Hints], Checkpoint | None]] = {
     "file": single_file.read,
 }
 HOLD_SEVERAL = ("dcp", "dcp-safetensors", "huggingface", "file")
-RAY_INNER_NAMES = ("checkpoint", "checkpoint.ckpt")  # where Ray Train's callbacks put what the trainer saved
+RAY_INNER_NAMES = (RAY_INNER_NAME, f"{RAY_INNER_NAME}.ckpt")  # the second is Lightning's
 
 
 def read_checkpoint(path: Path, hints: Hints) -> Checkpoint:

@@ -11,6 +11,7 @@ from ..formats.torch_reader import tensor_record
 from ..formats.weight_files import ADAPTER_CONFIG_NAME, WEIGHT_FORMATS, open_weights, read_weights
 from .hints import Hints
 from .single_file import read_file
+from .steps import STATE_NAME
 
 
 def read(path: Path, hints: Hints) -> Checkpoint | None:
@@ -75,7 +76,7 @@ def _indexed_tensors(index: Path) -> Tensors:
 def _named_adapter_configs(folder: Path) -> list[Path]:
     """Those of adapters saved under their own names. A folder with a Trainer's state is a step of a run instead."""
     configs = sorted(folder.glob(f"[!.]*/{ADAPTER_CONFIG_NAME}"))
-    return [config for config in configs if not config.with_name("trainer_state.json").exists()]
+    return [config for config in configs if not config.with_name(STATE_NAME).exists()]
 
 
 def _adapter(folder: Path) -> Model | None:

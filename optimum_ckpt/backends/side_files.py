@@ -1,17 +1,17 @@
 """Finds the files that travel with the weights: tokenizer, processor, generation config and custom code."""
 
-import json
 import re
+from codecs import BOM_UTF8
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from ..core.errors import parsing
 from ..core.files import Storage
 from ..core.model import Config, Tensors
-from ..core.tensors import Constant, LazyTensor
-from ..formats.json_file import MAX_BYTES, read_json
+from ..core.tensors import LazyTensor
+from ..formats.json_file import read_json
+from ..formats.weight_files import GENERATION_CONFIG_NAME
 
 TOKENIZER_PATTERNS = (
     "tokenizer.json",
@@ -35,7 +35,7 @@ TOKENIZER_PATTERNS = (
     "additional_chat_templates/*.jinja",
 )
 # Each group comes whole from one folder: half of one tokenizer and half of another would load, and be wrong.
-GROUPS = (TOKENIZER_PATTERNS, ("generation_config.json",), ("*processor_config.json",))
+GROUPS = (TOKENIZER_PATTERNS, (GENERATION_CONFIG_NAME,), ("*processor_config.json",))
 RELATIVE_IMPORT = re.compile(rb"^\s*(?:from\s+\.(\w+)\s+import|from\s+\.\s+import\s+(\w+))", re.MULTILINE)
 
 
@@ -79,12 +79,10 @@ def overlay(base: Tensors, own: Tensors) -> Tensors:
 
 def _content(path: Path) -> LazyTensor:
     """The file's bytes, unless an editor gave it a BOM: transformers would refuse that, or put it into every prompt."""
-    storage = Storage.of_file(path)
-    is_text = path.suffix in (".json", ".jinja") and storage.nbytes <= MAX_BYTES
-    if not is_text or (encoding := json.detect_encoding(storage.file.read(0, min(storage.nbytes, 4)))) == "utf-8":
-        return storage.as_bytes()
-    with parsing(path):
-        return Constant.of_bytes(storage.file.read(0, storage.nbytes).decode(encoding).encode())
+    content, size = Storage.of_file(path).as_bytes(), len(BOM_UTF8)
+    is_text = path.suffix in (".json", ".jinja") and content.size >= size
+    has_bom = is_text and content.narrow(0, 0, size).read().tobytes() == BOM_UTF8
+    return content.narrow(0, size, content.size - size) if has_bom else content
 
 
 def _is_visible_file(path: Path) -> bool:

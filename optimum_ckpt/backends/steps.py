@@ -18,7 +18,9 @@ STEP_NAME = re.compile(
     r"|(?:.*[-_])?step=(\d{1,18})(?:[-_].*)?\.ckpt",  # Lightning
     re.IGNORECASE | re.ASCII,
 )
-STATE_NAME = "trainer_state.json"
+STATE_NAME, ARGUMENTS_NAME = "trainer_state.json", "training_args.bin"
+LATEST = "latest"  # DeepSpeed's pointer
+RAY_INNER_NAME = "checkpoint"  # where Ray Train's callbacks put what the trainer saved
 CONTAINER = "checkpoints"  # Lightning and accelerate keep a run's steps in a folder of this name
 TIMINGS = ("_runtime", "_per_second", "_preparation_time")
 
@@ -34,11 +36,16 @@ def step_number(name: str) -> int | None:
     return int(match[1] or match[2]) if match else None
 
 
+def read_pointer(path: Path) -> str:
+    """A file that names a step. People edit it to choose another."""
+    file = File.at(path)
+    return file.read(0, min(file.size, MAX_NAME_LENGTH)).decode("utf-8-sig", "replace").strip()
+
+
 def list_steps(run: Path) -> list[Step]:
     """In order. Empty for a folder that is one checkpoint, also where DeepSpeed's tag folder lies inside it."""
-    if (run / "latest").is_file():
-        pointer = File.at(run / "latest")
-        tag = pointer.read(0, min(pointer.size, 255)).decode(errors="replace").strip()
+    if (run / LATEST).is_file():
+        tag = read_pointer(run / LATEST)
         is_named = step_number(tag) is None and any(path.name == tag for path in run.iterdir())  # such as "final"
         if is_named or (run / STATE_NAME).exists():
             return []
@@ -56,7 +63,7 @@ def list_steps(run: Path) -> list[Step]:
 
 def trainer_state(step: Path) -> dict[str, Any] | None:
     """None where it is absent or was cut off."""
-    for folder in (step, step / "checkpoint"):
+    for folder in (step, step / RAY_INNER_NAME):
         with suppress(DamagedCheckpointError):
             return read_json(folder / STATE_NAME)
     return None

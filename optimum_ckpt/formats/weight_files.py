@@ -15,6 +15,7 @@ from .torch_writer import torch_bytes
 
 CONFIG_NAME = "config.json"
 ADAPTER_CONFIG_NAME = "adapter_config.json"
+GENERATION_CONFIG_NAME = "generation_config.json"
 GGUF_EXTENSION = ".gguf"
 
 
@@ -53,6 +54,11 @@ WEIGHT_FORMATS = {
     "safetensors": WeightFormat("model", ".safetensors", safetensors_bytes),
     "pytorch": WeightFormat("pytorch_model", ".bin", torch_bytes),
 }
+
+
+def weight_files_in(folder: Path, *, adapter: bool = False) -> list[Path]:
+    """Those of either format."""
+    return [path for weights in WEIGHT_FORMATS.values() for path in weights.files_in(folder, adapter=adapter)]
 
 
 def is_gguf_name(name: str) -> bool:

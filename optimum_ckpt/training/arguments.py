@@ -15,7 +15,6 @@ from ..formats.inert_pickle import Global, Instance
 from ..formats.torch_reader import describe, open_archive
 from .log import logger
 
-ARGUMENTS_NAME = "training_args.bin"
 ENUMS = {
     f"{value.__module__}.{value.__name__}": value
     for module in (debug_utils, trainer_utils, training_args)

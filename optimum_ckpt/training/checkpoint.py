@@ -20,15 +20,14 @@ from ..api.writing import Conversion
 from ..backends import read_checkpoint
 from ..backends.hints import Hints
 from ..backends.locate import as_path, locate
+from ..backends.steps import ARGUMENTS_NAME, RAY_INNER_NAME
 from ..core.errors import CheckpointNotFoundError, OptionError, OutputError
 from ..core.files import files_of
 from ..core.remote import is_remote
-from .arguments import ARGUMENTS_NAME, read_training_arguments
+from .arguments import read_training_arguments
 from .loading import UNTIED, load_adapters, load_tensors, misfit, refusal
 from .preprocessor import load_preprocessor, save_preprocessor
 from .saving import filling, has_tokenizer, save_model, unwrapped
-
-RAY_INNER_NAME = "checkpoint"  # where Ray's Trainer callback puts the Trainer's folder
 
 
 class HuggingFaceCheckpoint:

@@ -13,9 +13,7 @@ from safetensors.torch import save_file
 from ..backends.side_files import TOKENIZER_PATTERNS
 from ..core.errors import UnsupportedCheckpointError, some
 from ..core.model import DEFAULT_ADAPTER
-from ..formats.weight_files import ADAPTER_CONFIG_NAME, CONFIG_NAME, WEIGHT_FORMATS
-
-GENERATION_NAME = "generation_config.json"
+from ..formats.weight_files import ADAPTER_CONFIG_NAME, CONFIG_NAME, GENERATION_CONFIG_NAME, WEIGHT_FORMATS
 
 
 def unwrapped(model: Any) -> Any:
@@ -80,5 +78,5 @@ def describe_model(model: Any, tokenizer: Any, folder: Path) -> None:
     # FSDP puts a class of its own in front of the model's.
     config.architectures = [next(each.__name__ for each in type(model).__mro__ if "FSDP" not in each.__name__)]
     config.save_pretrained(folder)
-    if (generation := getattr(model, "generation_config", None)) and not (folder / GENERATION_NAME).exists():
-        generation.to_json_file(folder / GENERATION_NAME)
+    if (generation := getattr(model, "generation_config", None)) and not (folder / GENERATION_CONFIG_NAME).exists():
+        generation.to_json_file(folder / GENERATION_CONFIG_NAME)

@@ -10,7 +10,7 @@ from ..core.files import Storage, inside, storages_of
 from ..core.model import Tensors
 from ..core.tensors import LazyTensor
 from ..formats.manifest import CARD_NAME, digest_of, read_digests
-from ..formats.weight_files import WEIGHT_FORMATS
+from ..formats.weight_files import weight_files_in
 from ..formats.zip_file import Crc32
 from .reading import Reader
 
@@ -60,7 +60,7 @@ def manifest_findings(manifest: Path, reader: Reader) -> tuple[list[str], list[s
     sizes = [size if type(size := digest.bytes) is int else 0 for digest in recorded.values()]
     verdicts = dict(zip(recorded, reader.map(has_changed, list(recorded), sizes), strict=True))
     notes = [f"{CARD_NAME} was edited after the export."] if verdicts.pop(CARD_NAME, False) is not False else []
-    weights = [path.name for each in WEIGHT_FORMATS.values() for path in each.files_in(folder, adapter=False)]
+    weights = [path.name for path in weight_files_in(folder)]
     found = {
         "Listed in the manifest, but missing": [name for name, verdict in verdicts.items() if verdict is None],
         "Changed since the export (SHA-256)": [name for name, verdict in verdicts.items() if verdict],

@@ -16,8 +16,9 @@ from ...formats.torch_reader import TorchArchive, open_archive, tensor_record
 from ...formats.zip_file import END, END_MAGIC
 from ..hints import Hints
 from ..ranks import natural_shape
+from ..steps import LATEST, STATE_NAME
 from . import zero
-from .deepspeed_files import LATEST, Tag, find_tag, refuse_experts
+from .deepspeed_files import Tag, find_tag, refuse_experts
 from .packed_tiles import TileCollector
 
 # `state_dict` drops it, but DeepSpeed lists parameters under the names that `named_parameters` gives.
@@ -33,7 +34,7 @@ def read(path: Path, hints: Hints) -> Checkpoint | None:
         wants_module = path == tag.model.file.path or not tag.optimizer_files or state.get("param_shapes") is None
         weights = _module_only(tag) if wants_module and not tag.has_partitioned_parameters else _with_masters(tag)
         tensors, notes = _state_dict(tag, weights.parameters)
-    is_inside_run = any((folder.parent / name).is_file() for name in (LATEST, "trainer_state.json"))
+    is_inside_run = any((folder.parent / name).is_file() for name in (LATEST, STATE_NAME))
     outer = folder.parent if is_inside_run or path == folder.parent else folder
     model = hints.model(tensors, outer, folder).noting(*weights.notes, *notes)
     step = state.get("global_steps")

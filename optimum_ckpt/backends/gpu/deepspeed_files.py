@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from ...core.errors import DamagedCheckpointError, OptionError, UnsupportedCheckpointError, parsing, some
-from ...core.files import File, inside
+from ...core.files import inside
 from ...formats.torch_reader import TorchArchive, open_archive
-from ...formats.weight_files import WEIGHT_FORMATS
+from ...formats.weight_files import weight_files_in
 from ..ranks import require_ranks
+from ..steps import LATEST, read_pointer
 
-LATEST, LATEST_UNIVERSAL = "latest", "latest_universal"
-MAX_TAG_BYTES = 1024
+LATEST_UNIVERSAL = "latest_universal"
 MODEL_FILE = re.compile(r"(?:zero_pp_rank_(?P<rank>\d+)_)?mp_rank_(?P<mp>\d+)_model_states\.pt")
 OPTIMIZER_FILE = re.compile(r"(?:bf16_)?zero_pp_rank_(?P<rank>\d+)_mp_rank_(?P<mp>\d+)_optim_states\.pt")
 
@@ -40,10 +40,9 @@ def find_tag(path: Path) -> Path | None:
     if _is_tag(path):
         return path
     # People delete the tag folder and keep the gathered weights, with `latest` beside them.
-    has_weights = any(each.files_in(path, adapter=kind) for each in WEIGHT_FORMATS.values() for kind in (False, True))
+    has_weights = weight_files_in(path) or weight_files_in(path, adapter=True)
     if pointer := next((path / name for name in (LATEST, LATEST_UNIVERSAL) if (path / name).is_file()), None):
-        file = File.at(pointer)
-        tag = inside(path, file.read(0, min(file.size, MAX_TAG_BYTES)).decode().strip())
+        tag = inside(path, read_pointer(pointer))
         if _is_tag(tag):
             return tag
         if has_weights:

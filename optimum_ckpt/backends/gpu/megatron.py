@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from ...core.errors import DamagedCheckpointError, OptionError, UnsupportedCheckpointError, parsing, some
-from ...core.files import File
 from ...core.model import Checkpoint
 from ...formats.inert_pickle import Instance
 from ...formats.json_file import read_json
 from ...formats.torch_reader import open_archive
 from ..candidates import OPTIMIZER_STATE
 from ..hints import Hints
+from ..steps import read_pointer
 from .dcp_folder import DcpFolder, is_dcp
 from .megatron_layout import MODEL_TYPES, check_arguments, to_transformers
 
@@ -62,8 +62,7 @@ def _locate(path: Path) -> Path | None:
     # verl's runs have a tracker of the same name, but no such folders.
     if (path / TRACKER).is_file() and any(ITERATION.fullmatch(entry.name) for entry in path.iterdir()):
         with parsing(path / TRACKER):
-            file = File.at(path / TRACKER)
-            text = file.read(0, min(file.size, 64)).decode().strip()
+            text = read_pointer(path / TRACKER)
             latest = path / (text if text == "release" else f"iter_{int(text):07}")
         if not latest.is_dir():
             raise DamagedCheckpointError(f"{latest} is missing, though {TRACKER} names it. Give another iteration.")

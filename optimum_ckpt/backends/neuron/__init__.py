@@ -9,6 +9,7 @@ from ...core.tensors import LazyTensor
 from ...formats.json_file import read_json
 from ...formats.weight_files import ADAPTER_CONFIG_NAME
 from ..hints import Hints
+from ..steps import ARGUMENTS_NAME
 from .assembly import assemble
 from .config import repair_config
 from .shards import Shards
@@ -49,7 +50,7 @@ def _read_adapters(path: Path, hints: Hints) -> Checkpoint | None:
     # The current layout has adapter_<name>/ for each; the older has the default one at the top and <name>/.
     folders = [folder.parent for folder in (path / ADAPTER_SHARDS, *sorted(path.glob(f"*/{ADAPTER_SHARDS}")))]
     folders = [folder for folder in folders if _is_shards(folder / ADAPTER_SHARDS)]
-    folders = [folder for folder in folders if folder == path or not (folder / "training_args.bin").exists()]
+    folders = [folder for folder in folders if folder == path or not (folder / ARGUMENTS_NAME).exists()]
     if not folders:
         return None
     for config in path.glob(f"{ADAPTER_PREFIX}*/{ADAPTER_CONFIG_NAME}"):

@@ -14,6 +14,7 @@ from ...formats.inert_pickle import Instance
 from ...formats.json_file import read_json
 from ...formats.torch_reader import describe, open_archive, tensor_record
 from ..ranks import MAX_RANKS
+from ..steps import ARGUMENTS_NAME
 from .metadata import Stage, read_stage
 
 RANK_FILE = re.compile(r"dp_rank_0+_tp_rank_(\d+)_pp_rank_(\d+)\.pt")
@@ -119,5 +120,5 @@ def _recorded_sizes(checkpoint: Path) -> tuple[int, int]:
         settings = read_json(checkpoint / "trn_config.json")
     else:
         with suppress(CheckpointError, AttributeError):  # the weights do not depend on this file
-            settings = open_archive(checkpoint / "training_args.bin").root.attributes
+            settings = open_archive(checkpoint / ARGUMENTS_NAME).root.attributes
     return int(settings.get("tensor_parallel_size") or 0), int(settings.get("pipeline_parallel_size") or 0)

@@ -14,6 +14,7 @@ from gguf import GGUFWriter, Keys, TokenType
 from ...core.errors import DamagedCheckpointError, OptionError, UnsupportedCheckpointError, parsing, some
 from ...core.model import Model
 from ...formats.json_file import MAX_BYTES
+from ...formats.weight_files import GENERATION_CONFIG_NAME
 from . import tokenizer_json, tokenizer_model
 from .tokens import SENTENCEPIECE, SPACE, Tokens
 
@@ -130,7 +131,7 @@ def _is_llama_class(settings: Json) -> bool:
 
 
 def _add_roles(model: Model, tokens: Tokens, settings: Json, ids: dict[str, int], writer: GGUFWriter) -> list[str]:
-    generation = _json(model, "generation_config.json")
+    generation = _json(model, GENERATION_CONFIG_NAME)
     named: Json = settings if tokens.scores is None else LLAMA_ROLES | settings
 
     def candidates(role: str) -> list[int]:
