@@ -13,7 +13,12 @@ from .support.outputs import cli, tensors_in
 
 @pytest.fixture
 def no_weights_are_read(monkeypatch):
-    monkeypatch.setattr(Stored, "read_into", lambda *_: pytest.fail("weights were read"))
+    def read_only_json(tensor, box, out, read_into=Stored.read_into):
+        if tensor.storage.file.path.suffix != ".json":
+            pytest.fail(f"weights were read from {tensor.storage.file.path}")
+        read_into(tensor, box, out)
+
+    monkeypatch.setattr(Stored, "read_into", read_only_json)
 
 
 @pytest.mark.parametrize(
