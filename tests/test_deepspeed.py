@@ -113,7 +113,7 @@ def test_inner_paths_find_the_trainers_files(case, tmp_path, inner):
 def test_choice_of_tag(case):
     run = case("gpu/zero1_gpt2_tied_frozen_w2") / "checkpoint"
     assert [read_checkpoint(path, Hints()).step for path in (run, run / "global_step1")] == [2, 1]
-    (run / "latest").write_text("global_step1\n")
+    (run / "latest").write_text("global_step1\r\n", "utf-8-sig")
     assert read_checkpoint(run, Hints()).step == 1
     (run / "latest").write_text("global_step3")
     assert_refused(run, "global_step3, which is missing.*global_step1, global_step2")

@@ -71,7 +71,7 @@ def test_any_heads_layers_and_padding(groups, queries, size, layers, padding):
 
 
 @pytest.mark.parametrize("common_entry", [True, False])
-@pytest.mark.parametrize(("tracked", "name"), [("20\n", "iter_0000020"), ("release", "release")])
+@pytest.mark.parametrize(("tracked", "name"), [("\ufeff20\r\n", "iter_0000020"), ("release", "release")])
 def test_a_run_folder(llama, tmp_path, tracked, name, common_entry):
     tensors, expected = llama
     moments = {"optimizer.state.exp_avg.output_layer.weight": torch.ones(3), "chained_0.optimizer.x": torch.ones(3)}
