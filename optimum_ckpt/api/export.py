@@ -16,9 +16,9 @@ from ..release.card import Facts, users_card, write_card
 from ..release.settings import for_inference
 from ..transforms.average import average
 from ..transforms.precision import declared_dtype
+from ..verification.own_class import require_fit
 from .guard import guarded
 from .merging import Contents, contents_of, hub_id
-from .model_classes import require_fit
 from .options import Options, Place, require_known
 from .recipe import read_recipe
 from .rendering import Rendering, render, scheme_for
@@ -149,8 +149,7 @@ def _facts(rendering: Rendering, choice: Choice, title: str, repository: str | N
         is_causal = all(adapter.setting("task_type") == "CAUSAL_LM" for adapter in adapters.values())
         library, loader = "peft", "peft:AutoPeftModel" + ("ForCausalLM" if is_causal else "")
     elif model.is_transformers:
-        architecture = str(next(iter(model.setting("architectures", [])), ""))
-        name = "AutoModelForCausalLM" if architecture.endswith(("ForCausalLM", "LMHeadModel")) else architecture
+        name = "AutoModelForCausalLM" if model.is_causal else next(iter(model.setting("architectures", [])), "")
         library, loader = "transformers", f"transformers:{name or 'AutoModel'}"
     else:
         library, loader = "pytorch", options.model_class

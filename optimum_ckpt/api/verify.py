@@ -18,10 +18,10 @@ from ..transforms.ties import head_and_embedding
 from ..verification import integrity
 from ..verification.distance import Comparison, LayerError, compare
 from ..verification.families import is_ordinary
+from ..verification.loader import transformers_problems
 from ..verification.reading import Reader
 from .guard import guarded
 from .merging import contents_of
-from .model_classes import transformers_problems
 from .opening import checked, describe_checkpoint, open_checkpoint, replica_notes
 from .options import Options, Place
 

@@ -1,7 +1,7 @@
 """The errors that the API raises. Each message names the cause and, where there is one, the next step."""
 
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -58,6 +58,11 @@ def unreadable(path: Path, error: OSError) -> DamagedCheckpointError:
     if isinstance(error, FileNotFoundError):
         return DamagedCheckpointError(f"{error.filename or path} is missing. Restore it, or use another checkpoint.")
     return DamagedCheckpointError(f"Cannot read {error.filename or path}: {error.strerror}.")
+
+
+def findings(names_by_fault: Mapping[str, Sequence[str]]) -> list[str]:
+    """A sentence for each fault that something has."""
+    return [f"{fault}: {some(names)}." for fault, names in names_by_fault.items() if names]
 
 
 def some(items: Iterable[object], most: int = 3) -> str:

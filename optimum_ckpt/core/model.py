@@ -39,6 +39,11 @@ class Model:
         return isinstance(self.setting("model_type"), str)
 
     @property
+    def is_causal(self) -> bool:
+        """Whether the config names a causal language model."""
+        return any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in self.setting("architectures", []))
+
+    @property
     def is_packed(self) -> bool:
         """Whether the weights are quantized. A model in BitNet's online mode says so too, but holds dense ones."""
         return bool(self.setting("quantization_config")) and not self.is_online_bitnet

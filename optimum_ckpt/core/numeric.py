@@ -6,7 +6,7 @@ import numpy as np
 
 from .boxes import Box
 from .computed import Computed
-from .dtypes import DType
+from .dtypes import FLOATS, DType
 from .errors import DamagedCheckpointError, OptionError
 from .tensors import LazyTensor
 
@@ -44,6 +44,11 @@ def cast(tensor: LazyTensor, dtype: DType, name: str) -> LazyTensor:
 def finite(tensor: LazyTensor, name: str) -> LazyTensor:
     """`tensor`, except that reading NaN or infinity is an error."""
     return Finite(tensor.dtype, tensor.shape, tensor, name)
+
+
+def must_be_finite(tensor: LazyTensor, name: str) -> bool:
+    """An attention mask holds minus infinity on purpose."""
+    return tensor.dtype in FLOATS and not name.endswith("mask")
 
 
 def not_finite(name: str) -> DamagedCheckpointError:

@@ -7,7 +7,7 @@ import numpy as np
 
 
 def fresh_pages(nbytes: int) -> np.ndarray:
-    """It is aligned as direct I/O needs."""
+    """Zeros, aligned as direct I/O needs."""
     memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
     with suppress(AttributeError, OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)  # it then reaches the disk as a few segments, not a thousand

@@ -4,10 +4,11 @@ from collections.abc import Callable
 from functools import partial
 
 from ..core.dtypes import FLOAT8_E4M3, INT8, UINT8
-from ..core.errors import OptionError, UnsupportedCheckpointError
+from ..core.errors import OptionError
 from ..core.model import Model
 from . import bitnet, compressed_tensors
 from .gguf import GGUF_SCHEMES
+from .limits import already_quantized
 from .selection import Request
 
 SCHEMES: dict[str, Callable[[Model, Request], Model]] = {
@@ -40,6 +41,4 @@ def require_quantizable(model: Model) -> None:
     if model.is_packed or any(
         name.endswith(".weight") and tensor.dtype in codes for name, tensor in model.tensors.items()
     ):
-        raise UnsupportedCheckpointError(
-            "The model is already quantized. Start from the checkpoint that it was made from."
-        )
+        raise already_quantized()

@@ -1,4 +1,4 @@
-"""Families that transformers cannot load in some schemes. Each was found by loading a tiny model of it."""
+"""What cannot be quantized."""
 
 from ..core.errors import UnsupportedCheckpointError
 from ..core.model import Model
@@ -6,6 +6,7 @@ from .selection import model_types
 
 _PER_ROW = ("fp8", "w8a8")
 _UNPACKED = (*_PER_ROW, "fp8-block")
+# The only schemes in which transformers loads these families. Each was found by loading a tiny model of it.
 _LIMITS = {
     # Their layers are renamed on loading, or are no nn.Linear.
     "axk2 cosmos3_edge cosmos3_omni deepseek_v4 ergo hy_v4 ibert jina_embeddings_v3": (),
@@ -22,6 +23,12 @@ _LIMITS = {
     "gemma3n_text": (*_UNPACKED, "w8a16", "w4a16"),
 }
 LOADABLE = {family: schemes for families, schemes in _LIMITS.items() for family in families.split()}
+
+
+def already_quantized() -> UnsupportedCheckpointError:
+    return UnsupportedCheckpointError(
+        "The model is already quantized. Start from the checkpoint that it was made from."
+    )
 
 
 def require_loadable(model: Model, scheme: str) -> None:

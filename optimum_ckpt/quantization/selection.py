@@ -14,7 +14,7 @@ from functools import cache
 from ..core.dtypes import FLOATS
 from ..core.errors import OptionError, UnsupportedCheckpointError
 from ..core.model import Model
-from ..core.numeric import finite
+from ..core.numeric import finite, must_be_finite
 from ..core.tensors import LazyTensor
 from ..transforms.architectures import FAMILIES
 from ..transforms.ties import HEADS
@@ -136,8 +136,7 @@ def other_spellings(
 
 
 def finite_tensors(model: Model) -> dict[str, LazyTensor]:
-    """The model's tensors, refusing NaN and infinity when they are read. Masks may hold infinity."""
+    """The model's tensors, refusing NaN and infinity when they are read."""
     return {
-        name: finite(tensor, name) if tensor.dtype in FLOATS and not name.endswith("mask") else tensor
-        for name, tensor in model.tensors.items()
+        name: finite(tensor, name) if must_be_finite(tensor, name) else tensor for name, tensor in model.tensors.items()
     }

@@ -78,7 +78,7 @@ def _check_family(model: Model, family: Family) -> Model:
             "A shard is missing, or the config is another model's."
         )
     extra = [name for name in others if not HARMLESS.search(name) and ".rms_norm." not in name]
-    if extra and _has_language_head(model):
+    if extra and model.is_causal:
         return model.noting(f"Kept {some(extra)}, which a {model.setting('model_type')} model does not load.")
     return model
 
@@ -90,12 +90,8 @@ def expected_shapes(model: Model, family: Family) -> Shapes:
     yield from ((prefix + name, shape) for name, shape in outer)
     for number in range(layer_count(model) or 0):
         yield from ((f"{prefix}{family.stack}.{number}.{name}", shape) for name, shape in family.layer(model, number))
-    if family.head in model.tensors or (_has_language_head(model) and not is_tied(model)):
+    if family.head in model.tensors or (model.is_causal and not is_tied(model)):
         yield family.head, outer[0][1]
-
-
-def _has_language_head(model: Model) -> bool:
-    return any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in model.setting("architectures", []))
 
 
 def _contradiction(name: str, actual: tuple[int, ...], expected: tuple[int, ...]) -> DamagedCheckpointError:

@@ -1,1 +1,1 @@
-"""Checks that read every byte of a model: checksums, NaN, and the distance from another model."""
+"""Checks of a model: checksums, NaN, its class, and its distance from another model."""

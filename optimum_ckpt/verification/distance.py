@@ -11,7 +11,7 @@ import numpy as np
 
 from ..core.boxes import Box
 from ..core.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOATS
-from ..core.errors import some
+from ..core.errors import findings
 from ..core.files import Stored
 from ..core.model import Tensors
 from ..core.numeric import cast
@@ -85,7 +85,7 @@ def compare(tensors: Tensors, reference: Tensors, tolerance: float | None, reade
     }
     errors = [LayerError(layer, _number(total.relative), _number(total.worst)) for layer, total in totals.items()]
     finite = {name for name, each in distances.items() if math.isfinite(each.squared_error + each.squared_norm)}
-    return Comparison(errors, [f"{kind}: {some(names)}." for kind, names in found.items() if names], finite)
+    return Comparison(errors, findings(found), finite)
 
 
 def _distances(tensors: Tensors, reference: Tensors, reader: Reader) -> dict[str, Distance]:

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ..core.boxes import Box
-from ..core.dtypes import FLOATS
-from ..core.errors import DamagedCheckpointError, some
+from ..core.errors import DamagedCheckpointError, findings, some
 from ..core.files import Storage, inside, storages_of
 from ..core.model import Tensors
+from ..core.numeric import must_be_finite
 from ..core.tensors import LazyTensor
 from ..formats.manifest import CARD_NAME, digest_of, read_digests
 from ..formats.weight_files import weight_files_in
@@ -39,8 +39,7 @@ def non_finite_problems(tensors: Tensors, reader: Reader) -> list[str]:
     def count(name: str, box: Box) -> int:
         return count_non_finite(tensors[name].read(box).reshape(-1))
 
-    # An attention mask holds minus infinity on purpose.
-    floats = {name: tensor for name, tensor in tensors.items() if tensor.dtype in FLOATS and not name.endswith("mask")}
+    floats = {name: tensor for name, tensor in tensors.items() if must_be_finite(tensor, name)}
     names = [name for name, counts in reader.map_pieces(count, floats).items() if any(counts)]
     return [f"NaN or infinity in {some(names)}."] if names else []
 
@@ -66,4 +65,4 @@ def manifest_findings(manifest: Path, reader: Reader) -> tuple[list[str], list[s
         "Changed since the export (SHA-256)": [name for name, verdict in verdicts.items() if verdict],
         "Weights that the manifest does not list": [name for name in weights if name not in recorded],
     }
-    return [f"{kind}: {some(names)}." for kind, names in found.items() if names], notes
+    return findings(found), notes

@@ -15,6 +15,7 @@ from ...core.numeric import cast
 from ...formats.gguf_file import FLOAT_TYPES, Encoded
 from ..bitnet import is_trained_ternary, ternary_modules, ternary_weight
 from ..dequantize import dequantized
+from ..limits import already_quantized
 from ..selection import Request, Role, matches, matrices
 from ..ternary import Ternary
 from .architecture import EMBEDDING, HEAD, loadable
@@ -27,9 +28,7 @@ VOCABULARY_TYPES = {Type.Q4_0: Type.Q8_0, Type.TQ1_0: Type.F16, Type.TQ2_0: Type
 def encode_weights(source: Model, kind: Type, ignore: Sequence[str]) -> tuple[dict[str, Encoded], list[str]]:
     """The tensors under their transformers names, and notes."""
     if source.is_packed and not is_trained_ternary(source):
-        raise UnsupportedCheckpointError(
-            "The model is already quantized. Start from the checkpoint that it was made from."
-        )
+        raise already_quantized()
     model = loadable(dequantized(source))
     roles = matrices(model, Request(ignore))
     linear = [module for module, role in roles.items() if role is Role.LINEAR]

@@ -113,10 +113,9 @@ def _inferred_config(tensors: Tensors, frozen: Model) -> dict[str, Any]:
         for name in names
         if name.endswith(".weight") and not re.search(r"\.(lora_|base_layer)", name)
     }
-    is_causal = any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in frozen.setting("architectures", []))
     return {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM" if is_causal else None,
+        "task_type": "CAUSAL_LM" if frozen.is_causal else None,
         "base_model_name_or_path": frozen.setting("_name_or_path") or None,
         "r": rank,
         "rank_pattern": {module: own for module, own in ranks.items() if own != rank},

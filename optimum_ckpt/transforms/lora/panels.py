@@ -1,12 +1,12 @@
 """The right factor of a product, laid out for the kernel. Every block of a weight needs it, so threads share it."""
 
-import mmap
 import threading
 import weakref
 
 import numpy as np
 
 from ...core import boxes
+from ...core.pages import fresh_pages
 from ...core.tensors import LazyTensor
 
 GRAIN = 64  # columns; a multiple of the kernel's panel width on every CPU
@@ -40,9 +40,7 @@ def _packed(factor: LazyTensor, columns: range) -> np.ndarray:
     from .merge_kernels import TILE_COLUMNS, aligned_zeros, pack
 
     size = factor.shape[0] * (len(columns) + -len(columns) % TILE_COLUMNS)
-    # malloc would keep a freed large block for the thread that made it, and so one for each thread.
-    is_large = size > MOST_UNSHARED
-    memory = np.frombuffer(mmap.mmap(-1, 4 * size, mmap.MAP_PRIVATE), np.float32) if is_large else aligned_zeros(size)
+    memory = fresh_pages(4 * size).view(np.float32) if size > MOST_UNSHARED else aligned_zeros(size)
     panels = memory.reshape(-1, factor.shape[0], TILE_COLUMNS)
     for box in boxes.split((range(factor.shape[0]), columns), MOST_UNSHARED, (1, len(columns))):
         pack(factor.read(box), box[0].start, panels)
