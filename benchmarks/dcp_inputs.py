@@ -1,5 +1,6 @@
 """Large DCP checkpoints, written by real ranks."""
 
+import multiprocessing
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,12 @@ def fsdp_with_optimizer(folder: Path, shape: str, ranks: int) -> None:
 
 
 def dcp_safetensors(folder: Path, shape: str, ranks: int) -> None:
-    writer = dcp.HuggingFaceStorageWriter(str(folder), save_distributed=True)
+    class InTurn(dcp.HuggingFaceStorageWriter):
+        def write_data(self, *arguments: Any) -> Any:
+            with turn:  # a rank holds its share twice more while it writes
+                return super().write_data(*arguments)
+
+    turn, writer = multiprocessing.Lock(), InTurn(str(folder), save_distributed=True)
     _save(folder, shape, ranks, lambda state: dcp.save(state, storage_writer=writer))
 
 
