@@ -15,8 +15,6 @@ from . import jobs
 from .harness import ROOT, Job, Timing, measure
 from .report import HEADER, publish, row
 
-MOST_MB = 300
-
 
 def all_jobs() -> list[Job]:
     modules = [import_module(f"{jobs.__name__}.{module.name}") for module in pkgutil.iter_modules(jobs.__path__)]
@@ -25,8 +23,8 @@ def all_jobs() -> list[Job]:
 
 def misses(job: Job, timings: dict[str, Timing]) -> list[str]:
     ours, found = timings["ours"], []
-    if ours.peak_mb >= MOST_MB:
-        found.append(f"{job.name}: not under {MOST_MB} MB")
+    if ours.peak_mb >= job.under_mb:
+        found.append(f"{job.name}: not under {job.under_mb} MB")
     if job.within_cp and ours.seconds > job.within_cp * timings["cp"].seconds:
         found.append(f"{job.name}: not within {job.within_cp}x of cp")
     if "peer" in timings and ours.seconds * job.must_be > timings["peer"].seconds:
@@ -40,7 +38,7 @@ def main() -> None:
     parser.add_argument("--work", type=Path, default=ROOT / "build/benchmarks", help="for inputs and environments")
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--no-peers", action="store_true")
-    parser.add_argument("--keep", action="store_true", help="keep the inputs for the next run; all take 80 GB")
+    parser.add_argument("--keep", action="store_true", help="keep the inputs for the next run; all take over 100 GB")
     arguments = parser.parse_args()
     work = arguments.work.absolute()
 

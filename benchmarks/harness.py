@@ -51,6 +51,7 @@ class Job:
     peer: Peer | None = None
     must_be: float = 1  # times faster than the peer
     within_cp: float | None = None  # times `cp -r` and `sync`
+    under_mb: int = 300
     copy: str = "cp -r {input} {output}"  # the same bytes, moved by cp
     check: str | None = "benchmarks.compare:same_tensors"  # given our output and the peer's
     cold: bool = False  # evict the input from the page cache before each run

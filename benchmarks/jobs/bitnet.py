@@ -17,4 +17,5 @@ JOBS = [
     Job("bitnet-bf16, 2.3 GB", model("1b"), f"{COMMAND}-bf16", peer("convert_to_bf16")),
     Job("bitnet, 8.4 GB", model("4b"), COMMAND, peer("quantize_to_1bit"), must_be=2),
     Job("bitnet from neuron TP 8, 2.3 GB", Input("benchmarks.inputs:neuron", ("1b", 8)), COMMAND),
+    Job("bitnet from transposed storage, 8.4 GB", Input("benchmarks.inputs:transposed", ("4b",)), COMMAND),
 ]
