@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
@@ -49,6 +49,7 @@ class Job:
     input: Input
     command: str  # the arguments of `optimum-cli`, with {input} and {output}
     peer: Peer | None = None
+    _: KW_ONLY
     must_be: float = 1  # times faster than the peer
     within_cp: float | None = None  # times `cp -r` and `sync`
     under_mb: int = 300

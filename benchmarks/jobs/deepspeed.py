@@ -14,7 +14,8 @@ ZERO_TO_FP32 = Peer(
 def zero3(size: str, shape: str, must_be: float, *, with_moments: bool) -> Job:
     source = Input("benchmarks.rank_inputs:zero3", (shape, 8, with_moments))
     command, copy = "ckpt consolidate {input}/checkpoint {output}", "cp -r {input}/weights {output}"
-    return Job(f"deepspeed ZeRO-3, 8 ranks, {size}", source, command, ZERO_TO_FP32, must_be, 1.25, copy)
+    name = f"deepspeed ZeRO-3, 8 ranks, {size}"
+    return Job(name, source, command, ZERO_TO_FP32, must_be=must_be, within_cp=1.25, copy=copy)
 
 
 JOBS = [
