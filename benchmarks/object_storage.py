@@ -14,7 +14,7 @@ from tests.support.s3 import local_s3
 from .harness import ENVIRONMENT, Input
 
 SOURCES = {
-    "ZeRO-3 with optimizer state, 8 ranks": (Input("benchmarks.rank_inputs:zero3", ("50m", 8)), "checkpoint"),
+    "ZeRO-3 with optimizer state, 8 ranks": (Input("benchmarks.rank_inputs:zero3", ("50m", 8, True)), "checkpoint"),
     "DCP with optimizer state, 8 ranks": (Input("benchmarks.dcp_inputs:fsdp_with_optimizer", ("50m", 8)), ""),
     "Neuron xser, TP 8": (Input("benchmarks.inputs:neuron", ("50m", 8)), ""),
 }
