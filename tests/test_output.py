@@ -177,6 +177,31 @@ def test_between_the_final_renames_nothing_loads(source, tmp_path, monkeypatch):
     assert not any(entry_points)
 
 
+def test_the_earlier_weights_are_deleted_only_once_the_new_model_is_in_place(source, tmp_path, monkeypatch):
+    save_tiny(tmp_path / "out", seed=1)
+    replace, links = Path.replace, []
+
+    def watch(path, target):
+        links.append(os.fstat(earlier.fileno()).st_nlink)
+        return replace(path, target)
+
+    monkeypatch.setattr(Path, "replace", watch)
+    with (tmp_path / "out/model.safetensors").open("rb") as earlier:
+        consolidate(source, tmp_path / "out", overwrite=True)
+        assert set(links) == {1}
+        assert os.fstat(earlier.fileno()).st_nlink == 0
+
+
+def test_a_folder_named_like_weights_is_refused_before_anything_is_removed(source, tmp_path):
+    save_tiny(tmp_path / "out", seed=1)
+    (tmp_path / "out/pytorch_model.bin").mkdir()
+    (tmp_path / "out/pytorch_model.bin/notes.txt").write_text("mine")
+    before = snapshot(tmp_path)
+    with pytest.raises(OutputError, match=r"pytorch_model\.bin is a folder"):
+        consolidate(source, tmp_path / "out", overwrite=True)
+    assert snapshot(tmp_path) == before
+
+
 def test_a_second_run_needs_overwrite(source, tmp_path):
     consolidate(source, tmp_path / "out")
     before = snapshot(tmp_path)

@@ -54,10 +54,10 @@ def fit(
     plan: Plan, folder: Path, *, sources: Collection[File], overwrite: bool, is_half_committed: bool = False
 ) -> Destination:
     """Refuses now whatever would go wrong later. `sources` are the weight files that are being read."""
-    if taken := [name for name in plan.files if (folder / name).is_dir()]:
-        raise OutputError(f"{folder / taken[0]} is a folder, so the file of that name cannot be written.")
-
     stale = _stale_weights(plan, folder, sources)
+    if taken := [path for path in (*(folder / name for name in plan.files), *stale) if path.is_dir()]:
+        raise OutputError(f"{taken[0]} is a folder with the name of a model's file. Move it, or choose another OUTPUT.")
+
     is_own_debris = is_half_committed and not all((folder / name).exists() for name in plan.files)
     if stale and not overwrite and not is_own_debris:
         raise OutputError(

@@ -6,6 +6,7 @@ A new output is a folder renamed, in one step. An existing folder holds other fi
 import fcntl
 import os
 import shutil
+import uuid
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -40,8 +41,8 @@ class FolderStaging(Staging):
         for folder in folders:
             folder.mkdir(parents=True, exist_ok=True)
         self.put(COMMITTING_NAME, b"")
-        for path in stale:
-            path.unlink()
+        for path in stale:  # they go with the area: deleting takes time by the gigabyte, and nothing loads meanwhile
+            path.rename(self._path(uuid.uuid4().hex))
         flush_folders(*{path.parent for path in stale})
         for name, receipt in receipts.items():
             self._path(receipt.token).replace(target / name)
