@@ -17,7 +17,7 @@ JOBS = [
     Job("export to fp8, 2.3 GB", MODEL, "ckpt export {input} {output} --scheme fp8"),
     Job("inspect, 2.3 GB", MODEL, "ckpt inspect {input}"),
     Job("verify, 2.3 GB", MODEL, "ckpt verify {input}"),
-    # The one path above 300 MB: importing any of transformers' model classes takes 420.
+    # The one path above 300 MB: importing any of transformers' model classes takes more.
     Job("verify through transformers' loader, 2.3 GB", MODEL, "ckpt verify {input} --with-transformers", under_mb=700),
     Job("verify, neuron TP 8 with its CRCs, 2.3 GB", NEURON, "ckpt verify {input}"),
     Job(
