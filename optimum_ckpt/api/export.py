@@ -149,7 +149,7 @@ def _facts(rendering: Rendering, choice: Choice, title: str, repository: str | N
         is_causal = all(adapter.setting("task_type") == "CAUSAL_LM" for adapter in adapters.values())
         library, loader = "peft", "peft:AutoPeftModel" + ("ForCausalLM" if is_causal else "")
     elif model.is_transformers:
-        name = "AutoModelForCausalLM" if model.is_causal else next(iter(model.setting("architectures", [])), "")
+        name = "AutoModelForCausalLM" if model.is_causal else model.architecture
         library, loader = "transformers", f"transformers:{name or 'AutoModel'}"
     else:
         library, loader = "pytorch", options.model_class

@@ -135,7 +135,7 @@ def _described(path: Path, checkpoint: Checkpoint, problems: list[str], with_ten
         format=checkpoint.format,
         parallelism=dict(checkpoint.parallelism),
         step=number_of(path, checkpoint),
-        architecture=next(iter(model.setting("architectures", [])), None) or model.setting("model_type"),
+        architecture=model.architecture or model.setting("model_type"),
         tensor_count=len(named),
         parameters=dtypes.total() + _unpacked_size(model) - sum(tensor.size for tensor in model.tensors.values()),
         dtypes=dict(dtypes.most_common()),

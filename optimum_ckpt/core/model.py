@@ -39,6 +39,11 @@ class Model:
         return isinstance(self.setting("model_type"), str)
 
     @property
+    def architecture(self) -> str | None:
+        """The first class that the config names."""
+        return next(iter(self.setting("architectures", [])), None)
+
+    @property
     def is_causal(self) -> bool:
         """Whether the config names a causal language model."""
         return any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in self.setting("architectures", []))

@@ -14,7 +14,7 @@ def transformers_problems(model: Model) -> list[str] | None:
     import torch
     import transformers
 
-    name = next(iter(model.setting("architectures", [])), "")
+    name = model.architecture
     if model.setting("model_type") not in transformers.CONFIG_MAPPING or model.setting("auto_map"):
         return None
     with _silence():
